@@ -1,0 +1,23 @@
+"""Flat space."""
+
+from typing import Any
+
+import geoopt
+from torch import Tensor
+
+from .space import Space
+
+
+class Euclidean(Space, geoopt.Euclidean):
+    """Arrays with `ndim` dimensions. Unlike geoopt's default, a point is a whole vector, not one coordinate."""
+
+    means_agree = True
+
+    def __init__(self, ndim: int = 1) -> None:
+        super().__init__(ndim=max(ndim, 1))
+
+    def arguments(self) -> dict[str, Any]:
+        return {"ndim": self.ndim}
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self.total((x - y).square(), keepdim)

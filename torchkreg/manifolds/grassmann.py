@@ -1,0 +1,74 @@
+"""Linear subspaces."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .linalg import (
+    eigh,
+    matrix_function,
+    leading_part,
+    pack_symmetric,
+    pivoted_factor,
+    polar,
+    unpack_symmetric,
+)
+from .scalar import arc_ratio, cosine_and_sinc
+from .space import Shape, Submanifold
+
+
+class Grassmann(Submanifold):
+    """Subspaces of dimension `k` in R^n, each held as any orthonormal basis (..., n, k).
+
+    Distance is the norm of the principal angles. Sizes left None are read from the data.
+    """
+
+    name = "Grassmann"
+    ndim = 2
+    requirement = "Columns must be orthonormal; torch.linalg.qr gives such a basis of the same subspace."
+
+    def __init__(self, n: int | None = None, k: int | None = None) -> None:
+        super().__init__()
+        self.sizes = (n, k)
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(("n", "k"), self.sizes, strict=True))
+
+    def embed(self, x: Tensor) -> Tensor:
+        return pack_symmetric(x @ x.mT)
+
+    def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
+        size, rank = point_shape
+        projector, tied = leading_part(unpack_symmetric(flat, size), rank, projector=True)
+        return pivoted_factor(projector, rank), tied
+
+    def canonical(self, x: Tensor) -> Tensor:
+        return pivoted_factor(x @ x.mT, x.shape[-1])
+
+    def projx(self, x: Tensor) -> Tensor:
+        return polar(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u - x @ (x.mT @ u)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        squared_angles = u.mT @ u
+        cosine = matrix_function(lambda squared: cosine_and_sinc(squared)[0], squared_angles)
+        sinc = matrix_function(lambda squared: cosine_and_sinc(squared)[1], squared_angles)
+        return x @ cosine + u @ sinc
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        sines = self.proju(x, y @ polar(y.mT @ x))
+        return sines @ matrix_function(arc_ratio, sines.mT @ sines)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        sines = self.proju(x, y - x)
+        squared_sines = eigh(sines.mT @ sines)[0]
+        return self.kept(torch.sum(squared_sines * arc_ratio(squared_sines).square(), -1), keepdim)
+
+    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
+        ok, reason = super()._check_shape(shape, name)
+        if ok and shape[-1] >= shape[-2]:
+            return False, f"a point of `{name}` must be a basis (n, k) with fewer columns than rows"
+        return ok, reason

@@ -1,0 +1,146 @@
+"""What every output space offers beyond geoopt's vocabulary."""
+
+import warnings
+from typing import Any
+
+import geoopt
+import torch
+from torch import Tensor
+
+from .scalar import safe_sqrt
+
+Shape = tuple[int, ...]
+
+# How far off the manifold a point may be, relative to its size: what saving two decimals can do.
+ROUNDING = 0.02
+
+
+class NotUniqueWarning(UserWarning):
+    """Several points are equally good as a mean, and one of them was returned."""
+
+
+def values_are_hidden() -> bool:
+    """Whether Python cannot branch on tensors here: in a compiled graph, or under vmap."""
+    if torch.compiler.is_compiling():
+        return True
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return any(transform.key() == torch._C._functorch.TransformType.Vmap for transform in transforms)
+
+
+def warn_not_unique(tied: Tensor, manifold: geoopt.Manifold) -> None:
+    """Warn if any of `tied` is set, where its values can be seen."""
+    if not values_are_hidden() and tied.any():
+        warnings.warn(
+            f"The mean on the {manifold!r} is not unique for {int(tied.sum())} of {tied.numel()} rows, "
+            "whose weighted points cancel out. A valid point was returned for each.",
+            NotUniqueWarning,
+            stacklevel=3,
+        )
+
+
+class Space(geoopt.Manifold):
+    """A geoopt manifold with an embedding in a Euclidean space, and a way back.
+
+    A subclass gives `dist2`, `projx` and geoopt's other maps. By default a point is its own embedding.
+    """
+
+    #: The mean that minimises `dist2` is the projected average of the embedding.
+    means_agree = False
+    #: The required size of each dimension of a point; None leaves it to the data.
+    sizes: tuple[int | None, ...] = ()
+    #: What the error for a point off the manifold adds.
+    requirement = ""
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, as plain Python values."""
+        return {}
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Equivariant Euclidean coordinates (..., E) of points (..., *point_shape)."""
+        return x.flatten(-self.ndim)
+
+    def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
+        """The points nearest to coordinates (..., E), and where (...) they are not unique."""
+        return self.projx(flat.unflatten(-1, point_shape)), self.no_ties(flat)
+
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Finite `x` moved onto the manifold, how far (...) that is, and where (...) it is too far."""
+        point = self.projx(x)
+        distance = torch.linalg.vector_norm((point - x).detach().flatten(-self.ndim), dim=-1)
+        return point, distance, ~(distance <= ROUNDING)
+
+    def canonical(self, x: Tensor) -> Tensor:
+        """The representative of `x` that `nearest` returns, where several tensors stand for one point."""
+        return x
+
+    def pull(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent vector at `x` down the gradient of `dist2(x, y)`, as long as the step to a near `y`."""
+        return self.logmap(x, y)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The distance (...) between points; exactly 0, with gradient 0, between equal ones."""
+        return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
+
+    def total(self, entries: Tensor, keepdim: bool = False) -> Tensor:
+        """The sum over the dimensions of one point."""
+        return entries.sum(tuple(range(-self.ndim, 0)), keepdim=keepdim)
+
+    def kept(self, value: Tensor, keepdim: bool) -> Tensor:
+        """One number for each point, with the point's dimensions restored as ones if `keepdim`."""
+        return value[(..., *(None,) * self.ndim)] if keepdim else value
+
+    @staticmethod
+    def no_ties(flat: Tensor) -> Tensor:
+        """False (...) for coordinates (..., E)."""
+        return flat.new_zeros(flat.shape[:-1], dtype=torch.bool)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{key}={value!r}" for key, value in self.arguments().items() if value is not None)
+
+    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
+        ok, reason = super()._check_shape(shape, name)
+        if ok and any(
+            size not in (None, got) for size, got in zip(self.sizes[::-1], shape[::-1], strict=False)
+        ):
+            wanted = ", ".join("any" if size is None else str(size) for size in self.sizes)
+            return False, f"a point of `{name}` must have shape ({wanted})"
+        return ok, reason
+
+
+class Submanifold(Space):
+    """A space with `metric_factor` times the metric of the arrays that hold its points."""
+
+    reversible = False
+    metric_factor = 1.0
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        products = torch.broadcast_tensors(x, u * (u if v is None else v))[1]
+        return self.metric_factor * self.total(products, keepdim)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, u) / self.metric_factor
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.projx(x + u)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.proju(y, v)
+
+    def random(self, *size: Any, dtype: Any = None, device: Any = None) -> geoopt.ManifoldTensor:
+        shape = geoopt.utils.size2shape(*size)
+        self._assert_check_shape(shape, "x")
+        return geoopt.ManifoldTensor(
+            self.projx(torch.randn(shape, dtype=dtype, device=device)), manifold=self
+        )
+
+    def _check_point_on_manifold(
+        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> tuple[bool, str | None]:
+        ok = bool(x.isfinite().all()) and torch.allclose(x, self.projx(x), atol=atol, rtol=rtol)
+        return ok, None if ok else f"`x` is not its own projection with atol={atol}, rtol={rtol}"
+
+    def _check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> tuple[bool, str | None]:
+        ok = torch.allclose(u, self.proju(x, u), atol=atol, rtol=rtol)
+        return ok, None if ok else f"`u` is not its own projection with atol={atol}, rtol={rtol}"

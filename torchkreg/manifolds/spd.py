@@ -1,0 +1,148 @@
+"""Symmetric positive definite matrices."""
+
+from typing import Any
+
+import geoopt
+import torch
+from geoopt.manifolds.symmetric_positive_definite import SPDMetric
+from torch import Tensor
+
+from .linalg import (
+    clip_eigenvalues,
+    eigh,
+    identity_like,
+    matrix_exp,
+    matrix_exp_derivative,
+    matrix_log,
+    matrix_log_derivative,
+    matrix_sqrt,
+    pack_symmetric,
+    skew_part,
+    symmetric_part,
+    unpack_symmetric,
+)
+from .space import ROUNDING, Shape, Space
+
+
+def _whitened(factor: Tensor, y: Tensor) -> Tensor:
+    """L⁻¹ y L⁻ᵀ for the lower triangular `factor` L, which is inverted once however many `y` it meets."""
+    inverse = torch.linalg.solve_triangular(factor, identity_like(factor), upper=False)
+    return symmetric_part(inverse @ y @ inverse.mT)
+
+
+def _coloured(factor: Tensor, y: Tensor) -> Tensor:
+    return symmetric_part(factor @ y @ factor.mT)
+
+
+def _largest_entry(x: Tensor) -> Tensor:
+    return x.detach().abs().amax((-2, -1)).clamp_min(torch.finfo(x.dtype).tiny)
+
+
+class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
+    """Positive definite matrices (..., n, n) of any scale, embedded by the matrix logarithm.
+
+    `default_metric` is "AIM" (affine-invariant), "LEM" (log-Euclidean, with its own maps) or "SM", where
+    `dist2` is Stein's divergence and the maps are the affine-invariant ones.
+    """
+
+    requirement = "Matrices must be symmetric, and every eigenvalue positive."
+
+    def __init__(self, default_metric: str | SPDMetric = "AIM") -> None:
+        super().__init__()
+        self.default_metric = SPDMetric(default_metric)
+        self.metric: str = self.default_metric.value
+        self.means_agree = self.metric == "LEM"
+
+    def arguments(self) -> dict[str, Any]:
+        return {"default_metric": self.metric}
+
+    def embed(self, x: Tensor) -> Tensor:
+        # The logarithm magnifies the error of the smallest eigenvalue by the condition number.
+        return pack_symmetric(matrix_log(x.double())).to(x.dtype)
+
+    def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
+        point = matrix_exp(unpack_symmetric(flat.double(), point_shape[-1])).to(flat.dtype)
+        # Rounding the entries must not turn the smallest eigenvalue negative.
+        margin = point.shape[-1] * torch.finfo(flat.dtype).eps / 2
+        return point + margin * point * identity_like(point), self.no_ties(flat)
+
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        point, size = symmetric_part(x), _largest_entry(x).double()
+        asymmetry = torch.linalg.matrix_norm(skew_part(x.detach().double()))
+        values = eigh(point.detach().double())[0]
+        distance = torch.hypot(asymmetry, torch.linalg.vector_norm(values.clamp_max(0), dim=-1))
+        singular = values[..., 0] <= torch.finfo(torch.float64).eps * values[..., -1]
+        return point, distance.to(x.dtype), singular | (asymmetry > ROUNDING * size)
+
+    def projx(self, x: Tensor) -> Tensor:
+        floor = 4 * x.shape[-1] * torch.finfo(x.dtype).eps * _largest_entry(x)
+        return clip_eigenvalues(x, floor[..., None])
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        dtype, x, y = torch.result_type(x, y), x.double(), y.double()
+        if self.metric == "LEM":
+            return self.total((matrix_log(x) - matrix_log(y)).square(), keepdim).to(dtype)
+        factor = torch.linalg.cholesky(symmetric_part(x))
+        # Whitening the difference keeps the distance of a point from itself exactly 0.
+        logs = eigh(_whitened(factor, y - x))[0].log1p()
+        # log cosh(l / 2), without cancellation near 0.
+        terms = torch.log1p(2 * torch.sinh(logs / 4).square()) if self.metric == "SM" else logs.square()
+        return self.kept(terms.sum(-1), keepdim).to(dtype)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, keepdim: bool = False) -> Tensor:
+        if self.metric == "LEM":
+            u, v = matrix_log_derivative(x, u), None if v is None else matrix_log_derivative(x, v)
+        else:
+            factor = torch.linalg.cholesky(x)
+            u, v = _whitened(factor, u), None if v is None else _whitened(factor, v)
+        return self.total(u * (u if v is None else v), keepdim)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        if self.metric == "LEM":
+            log = matrix_log(x)
+            return matrix_exp_derivative(log, matrix_exp_derivative(log, u))
+        return _coloured(x, u)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        if self.metric == "LEM":
+            return matrix_exp(matrix_log(x) + matrix_log_derivative(x, u))
+        factor = torch.linalg.cholesky(symmetric_part(x))
+        return _coloured(factor, matrix_exp(_whitened(factor, u)))
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.expmap(x, u)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.metric == "LEM":
+            log = matrix_log(x)
+            return matrix_exp_derivative(log, matrix_log(y) - log)
+        factor = torch.linalg.cholesky(symmetric_part(x))
+        return _coloured(factor, matrix_log(_whitened(factor, y)))
+
+    def pull(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.metric != "SM":
+            return self.logmap(x, y)
+        return symmetric_part(2 * x @ torch.linalg.inv(x + y) @ (y - x))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        if self.metric == "LEM":
+            return matrix_exp_derivative(matrix_log(y), matrix_log_derivative(x, v))
+        factor = torch.linalg.cholesky(symmetric_part(x))
+        return _coloured(factor @ matrix_sqrt(_whitened(factor, y)), _whitened(factor, v))
+
+    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
+        ok, reason = super()._check_shape(shape, name)
+        if ok and shape[-1] != shape[-2]:
+            return False, f"a point of `{name}` must be a square matrix"
+        return ok, reason
+
+    def _check_point_on_manifold(
+        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> tuple[bool, str | None]:
+        if not x.isfinite().all():
+            return False, "`x` is not finite"
+        relative = x.double() / _largest_entry(x)[..., None, None]
+        ok = torch.allclose(relative, relative.mT, atol=atol, rtol=rtol) and bool(
+            (eigh(relative)[0] > 0).all()
+        )
+        return ok, None if ok else "`x` is not symmetric with positive eigenvalues"

@@ -2,7 +2,7 @@
 
 from .catalogue import corrected, describe, rebuild
 from .euclidean import Euclidean
-from .frechet import frechet_mean
+from .frechet import ConvergenceError, frechet_mean
 from .grassmann import Grassmann
 from .kendall import KendallShapes, preshape
 from .lorentz import Lorentz
@@ -20,6 +20,7 @@ from .stiefel import Stiefel
 from .torus import Torus
 
 __all__ = [
+    "ConvergenceError",
     "Euclidean",
     "Grassmann",
     "KendallShapes",

@@ -74,7 +74,7 @@ class Foreign(Space):
         return self.base.retr(x, u)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self.base.transp(x, y, v)
+        return self.base.transp(x, y, v) if self.has("transp") else self.base.proju(y, v)
 
     def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
         return self.base._check_shape(shape, name)

@@ -43,8 +43,8 @@ class Grassmann(Submanifold):
         projector, tied = leading_part(unpack_symmetric(flat, size), rank, projector=True)
         return pivoted_factor(projector, rank), tied
 
-    def canonical(self, x: Tensor) -> Tensor:
-        return pivoted_factor(x @ x.mT, x.shape[-1])
+    def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return pivoted_factor(x @ x.mT, x.shape[-1]).to(dtype)
 
     def projx(self, x: Tensor) -> Tensor:
         return polar(x)

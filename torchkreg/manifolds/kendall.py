@@ -76,7 +76,7 @@ class KendallShapes(Submanifold):
 
     def embed(self, x: Tensor) -> Tensor:
         if x.shape[-1] > 2:
-            return torch.cat([pack_symmetric(x @ x.mT), _volumes(x.detach())], -1)
+            return torch.cat([pack_symmetric(x @ x.mT), _volumes(x)], -1)
         # Veronese-Whitney: z z* has a symmetric real part and a skew imaginary part, so their sum holds both.
         return (x @ (x + _quarter_turn(x)).mT).flatten(-2)
 
@@ -96,14 +96,14 @@ class KendallShapes(Submanifold):
         hermitian = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([imaginary, real], -1)], -2)
         projector, tied = leading_part(hermitian, 2, projector=True)
         vector = pivoted_factor(projector, 1)[..., 0]
-        return self.canonical(preshape(vector.unflatten(-1, (2, count)).mT)), tied
+        return self.finish(preshape(vector.unflatten(-1, (2, count)).mT), flat.dtype), tied
 
-    def canonical(self, x: Tensor) -> Tensor:
+    def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if x.shape[-1] > 2:
-            return _with_handedness(pivoted_factor(x @ x.mT, x.shape[-1]), _volumes(x.detach()))
+            return _with_handedness(pivoted_factor(x @ x.mT, x.shape[-1]), _volumes(x.detach())).to(dtype)
         index = pivot(x.square().sum(-1))[..., None]
         outermost = x.gather(-2, index.expand(*x.shape[:-2], 1, 2))
-        return _turned(x, outermost[..., :1], -outermost[..., 1:])
+        return _turned(x, outermost[..., :1], -outermost[..., 1:]).to(dtype)
 
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         collapsed = (x == x[..., :1, :]).flatten(-2).all(-1)

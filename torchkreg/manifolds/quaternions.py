@@ -29,10 +29,10 @@ class Quaternions(Submanifold):
 
     def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
         projector, tied = leading_part(unpack_symmetric(flat, 4), 1, projector=True)
-        return self.canonical(pivoted_factor(projector, 1)[..., 0]), tied
+        return self.finish(pivoted_factor(projector, 1)[..., 0], flat.dtype), tied
 
-    def canonical(self, x: Tensor) -> Tensor:
-        return torch.where(x[..., :1] < 0, -x, x)
+    def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.where(x[..., :1] < 0, -x, x).to(dtype)
 
     def projx(self, x: Tensor) -> Tensor:
         x = torch.where((x == 0).all(-1, keepdim=True), 1, x)

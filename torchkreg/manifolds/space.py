@@ -69,9 +69,17 @@ class Space(geoopt.Manifold):
         distance = torch.linalg.vector_norm((point - x).detach().flatten(-self.ndim), dim=-1)
         return point, distance, ~(distance <= ROUNDING)
 
-    def canonical(self, x: Tensor) -> Tensor:
-        """The representative of `x` that `nearest` returns, where several tensors stand for one point."""
-        return x
+    def start(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
+        """Where the search for a Fréchet mean begins, and where (...) that mean is not unique."""
+        return self.nearest(flat, point_shape)
+
+    def advance(self, x: Tensor, u: Tensor) -> Tensor:
+        """A step of that search, which does not let rounding errors build up."""
+        return self.projx(self.expmap(x, u))
+
+    def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A float64 mean as a valid point in `dtype`: the representative that `nearest` would return."""
+        return x.to(dtype)
 
     def pull(self, x: Tensor, y: Tensor) -> Tensor:
         """The tangent vector at `x` down the gradient of `dist2(x, y)`, as long as the step to a near `y`."""

@@ -24,13 +24,14 @@ from .linalg import (
 from .space import ROUNDING, Shape, Space
 
 
-def _whitened(factor: Tensor, y: Tensor) -> Tensor:
+def whitened(factor: Tensor, y: Tensor) -> Tensor:
     """L⁻¹ y L⁻ᵀ for the lower triangular `factor` L, which is inverted once however many `y` it meets."""
     inverse = torch.linalg.solve_triangular(factor, identity_like(factor), upper=False)
     return symmetric_part(inverse @ y @ inverse.mT)
 
 
-def _coloured(factor: Tensor, y: Tensor) -> Tensor:
+def coloured(factor: Tensor, y: Tensor) -> Tensor:
+    """L y Lᵀ, the inverse of `whitened`."""
     return symmetric_part(factor @ y @ factor.mT)
 
 
@@ -61,10 +62,13 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
         return pack_symmetric(matrix_log(x.double())).to(x.dtype)
 
     def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
-        point = matrix_exp(unpack_symmetric(flat.double(), point_shape[-1])).to(flat.dtype)
+        point = matrix_exp(unpack_symmetric(flat.double(), point_shape[-1]))
+        return self.finish(point, flat.dtype), self.no_ties(flat)
+
+    def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         # Rounding the entries must not turn the smallest eigenvalue negative.
-        margin = point.shape[-1] * torch.finfo(flat.dtype).eps / 2
-        return point + margin * point * identity_like(point), self.no_ties(flat)
+        margin = x.shape[-1] * torch.finfo(dtype).eps / 2
+        return (x + margin * x * identity_like(x)).to(dtype)
 
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         point, size = symmetric_part(x), _largest_entry(x).double()
@@ -84,7 +88,7 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
             return self.total((matrix_log(x) - matrix_log(y)).square(), keepdim).to(dtype)
         factor = torch.linalg.cholesky(symmetric_part(x))
         # Whitening the difference keeps the distance of a point from itself exactly 0.
-        logs = eigh(_whitened(factor, y - x))[0].log1p()
+        logs = eigh(whitened(factor, y - x))[0].log1p()
         # log cosh(l / 2), without cancellation near 0.
         terms = torch.log1p(2 * torch.sinh(logs / 4).square()) if self.metric == "SM" else logs.square()
         return self.kept(terms.sum(-1), keepdim).to(dtype)
@@ -94,20 +98,23 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
             u, v = matrix_log_derivative(x, u), None if v is None else matrix_log_derivative(x, v)
         else:
             factor = torch.linalg.cholesky(x)
-            u, v = _whitened(factor, u), None if v is None else _whitened(factor, v)
+            u, v = whitened(factor, u), None if v is None else whitened(factor, v)
         return self.total(u * (u if v is None else v), keepdim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         if self.metric == "LEM":
             log = matrix_log(x)
             return matrix_exp_derivative(log, matrix_exp_derivative(log, u))
-        return _coloured(x, u)
+        return coloured(x, u)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         if self.metric == "LEM":
             return matrix_exp(matrix_log(x) + matrix_log_derivative(x, u))
         factor = torch.linalg.cholesky(symmetric_part(x))
-        return _coloured(factor, matrix_exp(_whitened(factor, u)))
+        return coloured(factor, matrix_exp(whitened(factor, u)))
+
+    def advance(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.expmap(x, u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self.expmap(x, u)
@@ -117,7 +124,7 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
             log = matrix_log(x)
             return matrix_exp_derivative(log, matrix_log(y) - log)
         factor = torch.linalg.cholesky(symmetric_part(x))
-        return _coloured(factor, matrix_log(_whitened(factor, y)))
+        return coloured(factor, matrix_log(whitened(factor, y)))
 
     def pull(self, x: Tensor, y: Tensor) -> Tensor:
         if self.metric != "SM":
@@ -128,7 +135,7 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
         if self.metric == "LEM":
             return matrix_exp_derivative(matrix_log(y), matrix_log_derivative(x, v))
         factor = torch.linalg.cholesky(symmetric_part(x))
-        return _coloured(factor @ matrix_sqrt(_whitened(factor, y)), _whitened(factor, v))
+        return coloured(factor @ matrix_sqrt(whitened(factor, y)), whitened(factor, v))
 
     def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
         ok, reason = super()._check_shape(shape, name)

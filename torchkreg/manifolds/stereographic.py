@@ -28,6 +28,7 @@ class Stereographic(Space, geoopt.Stereographic):
     def __init__(self, k: float | Tensor = 0.0) -> None:
         geoopt.Manifold.__init__(self)
         self.register_buffer("curvature", torch.tensor(float(k), dtype=torch.float64))
+        self.means_agree = float(k) == 0
 
     @property
     def k(self) -> Tensor:
@@ -62,7 +63,18 @@ class Stereographic(Space, geoopt.Stereographic):
         pole = (height < 0) & (spread < negligible(height) * squared_norm)
         far = safe_sqrt(self.k * negligible(height)).clamp_min(1e-30).reciprocal()
         point = torch.where(pole, far, spatial / divisor)
-        return self.projx(point.to(flat.dtype)), tied[..., 0]
+        return self.finish(point, flat.dtype), tied[..., 0]
+
+    def start(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
+        # Outside the light cone it is only the projection that fails; the mean is still well defined.
+        point, tied = self.nearest(flat, point_shape)
+        return point, tied & (self.k > 0)
+
+    def advance(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.expmap(x, u, project=False)
+
+    def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.projx(x.to(dtype))
 
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         reach = self._reach(x.double())

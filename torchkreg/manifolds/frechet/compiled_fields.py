@@ -1,0 +1,89 @@
+"""Passes over shared points by the Numba loops, with Newton steps: small spheres and 3 x 3 SPD on the CPU."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from ..linalg import identity_like, pack_symmetric, unpack_symmetric
+from ..quaternions import Quaternions
+from ..space import Shape, Space
+from ..spd import coloured, whitened
+from .descent import Field, Slope
+from .fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
+
+# Fewer pairs than these take less time in torch than loading Numba does.
+LEAST_SPHERE_PAIRS, LEAST_SPD_PAIRS = 2**20, 2**16
+_WIDEST_SPHERE = 8
+_PAIRS_PER_THREAD = 2**18
+# A flat or concave direction gets a long step, not an infinite or uphill one.
+_LEAST_CURVATURE = 0.05
+
+
+def is_worth_compiling(space: Space, point_shape: Shape, pairs: int) -> bool:
+    if is_spherical(space):
+        return point_shape[-1] <= _WIDEST_SPHERE and pairs >= LEAST_SPHERE_PAIRS
+    return is_affine_invariant(space) and point_shape[-1] == 3 and pairs >= LEAST_SPD_PAIRS
+
+
+def _solve(hessian: Tensor, pull: Tensor, curvature: Callable[[Tensor], Tensor]) -> Tensor:
+    """curvature(hessian)⁻¹ pull, for matrices (b, d, d) and vectors (b, d)."""
+    values, vectors = torch.linalg.eigh(hessian.nan_to_num(0.0, 0.0, 0.0))
+    scaled = (pull[:, None] @ vectors) / curvature(values).clamp_min(_LEAST_CURVATURE)[:, None]
+    return (scaled @ vectors.mT)[:, 0]
+
+
+def _hyperbolic_curvature(squared_gap: Tensor) -> Tensor:
+    """(δ/2) coth(δ/2) from δ², and its tangent line where negative weights make δ² negative."""
+    half = squared_gap.clamp_min(1e-12).sqrt() / 2
+    return torch.where(squared_gap > 0, half / half.tanh(), 1 + squared_gap / 12)
+
+
+def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, cut: float) -> Field:
+    """The field of shared points (1, n, ...) with weights (b, n), whose `sums` (b,) are known."""
+    from . import loops
+
+    spherical, projective = is_spherical(space), isinstance(space, Quaternions)
+    columns = (points[0] if spherical else pack_symmetric(points[0])).mT.contiguous().numpy()
+    width, table, cuts = len(columns), weights.contiguous().numpy(), (cut * sums).numpy()
+    geometry = loops.PROJECTIVE if projective else loops.SPHERE if spherical else loops.SPD
+
+    def moments(frames: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        out = frames.new_zeros(len(rows), width + 2, width)
+        inputs = frames.contiguous().numpy(), rows.numpy(), out.numpy()
+        threads = max(1, min(torch.get_num_threads(), len(rows) * table.shape[1] // _PAIRS_PER_THREAD))
+
+        def run(thread: int) -> None:
+            loops.sum_moments(geometry, columns, table, cuts, *inputs, thread, threads, ANTIPODAL)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(run, range(threads)))
+        out /= sums[rows, None, None]
+        return out[:, :width], out[:, width], out[:, width + 1]
+
+    def on_sphere(x: Tensor, rows: Tensor) -> Slope:
+        second, pull, scalars = moments(x[:, None], rows)
+        pull, energy = space.proju(x, pull), scalars[:, 0] * (2.0 if projective else 0.5)
+        hessian = second + scalars[:, 1, None, None] * identity_like(x)
+        slope = Slope(energy, pull, space.proju(x, _solve(hessian, pull, torch.abs)))
+        for row in energy.isnan().nonzero():  # These met an antipode.
+            shares = weights[rows[row]] / sums[rows[row], None]
+            for whole, part in zip(slope, slope_by_maps(space, x[row], points, shares), strict=True):
+                whole[row] = part
+        return slope
+
+    basis = unpack_symmetric(torch.eye(6, dtype=torch.float64), 3)
+    brackets = basis[:, None] @ basis - basis @ basis[:, None]
+    bracket_products = torch.einsum("aeij,bfij->abef", brackets, brackets).reshape(36, 36)
+
+    def on_spd(x: Tensor, rows: Tensor) -> Slope:
+        factor = torch.linalg.cholesky(x)
+        second, pull, _ = moments(pack_symmetric(whitened(factor[:, None], basis)).mT, rows)
+        # The Hessian is the mean of (ad/2) coth(ad/2) over the logarithms; this takes the mean of ad² first.
+        squared_brackets = (second.flatten(1) @ bracket_products).unflatten(1, (6, 6))
+        step = _solve(squared_brackets, pull, _hyperbolic_curvature)
+        energy = second.diagonal(dim1=1, dim2=2).sum(-1) / 2
+        return Slope(energy, *(coloured(factor, unpack_symmetric(vector, 3)) for vector in (pull, step)))
+
+    return on_sphere if spherical else on_spd

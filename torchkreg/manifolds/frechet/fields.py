@@ -1,0 +1,83 @@
+"""Passes over the points of a block, in torch, on any device."""
+
+import torch
+from torch import Tensor
+
+from ..linalg import eigh
+from ..quaternions import Quaternions
+from ..space import Space
+from ..spd import SymmetricPositiveDefinite, coloured, whitened
+from ..sphere import Sphere
+from .descent import Field, Slope
+
+# Nearer to the antipode than this, in 1 + cos θ, an inner product no longer gives the direction.
+ANTIPODAL = 1e-5
+
+
+def pruned(points: Tensor, weights: Tensor, cut: float) -> tuple[Tensor, Tensor]:
+    """Points (1 or b, n, ...) and weights (b, n), without columns of size below `cut` if that halves them."""
+    sizes = weights.abs()
+    kept = int((sizes > cut).sum(-1).max())
+    if 2 * kept > weights.shape[-1]:
+        return points, weights
+    columns = sizes.topk(max(kept, 1), sorted=False).indices
+    sets = torch.arange(len(points), device=points.device)[:, None]
+    return points[sets, columns], weights.gather(-1, columns)
+
+
+def slope_by_maps(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Slope:
+    """The slope at `x` (b, ...) from the space's own maps."""
+    pulls = space.pull(x[:, None], points)
+    stein = isinstance(space, SymmetricPositiveDefinite) and space.metric == "SM"
+    # Near its minimum Stein's divergence is an eighth of the squared length of the pull.
+    squared = 8 * space.dist2(x[:, None], points) if stein else space.inner(x[:, None], pulls)
+    pull = space.proju(x, torch.einsum("bn,bn...->b...", weights, pulls))
+    return Slope((weights * squared).sum(-1) / 2, pull, pull)
+
+
+def slope_on_sphere(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Slope:
+    """Two matrix products, since logₓ p is the tangent part of p times a function of the angle."""
+    cosines = (x[:, None] @ points.mT)[:, 0] if len(points) > 1 else x @ points[0].mT
+    signed, factor = weights, 1.0
+    if isinstance(space, Quaternions):
+        signed, cosines, factor = torch.where(cosines < 0, -weights, weights), cosines.abs(), 4.0
+    elif cosines.min() < ANTIPODAL - 1:
+        return slope_by_maps(space, x, points, weights)
+    angles = cosines.clamp_(max=1 - 1e-16).acos_()
+    pull = space.proju(x, torch.einsum("bn,bnd->bd", signed * angles / angles.sin(), points))
+    return Slope((weights * angles.square_()).sum(-1) * (factor / 2), pull, pull)
+
+
+def slope_on_spd(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Slope:
+    """Sums the logarithms where x is the identity, and carries only the sum back."""
+    factor = torch.linalg.cholesky(x)
+    values, vectors = eigh(whitened(factor[:, None], points))
+    logs = values.log()
+    weighted = weights[..., None] * logs
+    pull = coloured(factor, torch.einsum("bnik,bnjk->bij", vectors * weighted[..., None, :], vectors))
+    return Slope((weighted * logs).sum((-2, -1)) / 2, pull, pull)
+
+
+def is_affine_invariant(space: Space) -> bool:
+    return type(space) is SymmetricPositiveDefinite and space.metric == "AIM"
+
+
+def is_spherical(space: Space) -> bool:
+    return type(space) in (Sphere, Quaternions)
+
+
+def torch_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, cut: float) -> Field:
+    """The field of points (1 or b, n, ...) with weights (b, n), whose `sums` (b,) are known."""
+    points, shares = pruned(points, weights / sums[:, None], cut)
+    slope = (
+        slope_on_sphere
+        if is_spherical(space)
+        else slope_on_spd
+        if is_affine_invariant(space)
+        else slope_by_maps
+    )
+
+    def field(x: Tensor, rows: Tensor) -> Slope:
+        return slope(space, x, points if len(points) == 1 else points[rows], shares[rows])
+
+    return field

@@ -1,0 +1,129 @@
+"""The public function: checks its input, and reduces each space to one that a solver knows."""
+
+from typing import Any
+
+import geoopt
+import torch
+from torch import Tensor
+
+from ..catalogue import corrected
+from ..lorentz import Lorentz
+from ..output import checked, first_row
+from ..product import ProductManifold, flatten_after
+from ..quaternions import Quaternions
+from ..rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
+from ..scaled import Scaled
+from ..space import Space, values_are_hidden, warn_not_unique
+from ..stereographic import PoincareBall
+from ..torus import Torus
+from .circle import circle_mean
+from .descent import Stopping
+from .implicit import iterated_mean
+
+
+@torch.compiler.disable
+def frechet_mean(
+    manifold: geoopt.Manifold,
+    points: Any,
+    weights: Any = None,
+    *,
+    tolerance: float | None = None,
+    max_iterations: int = 1000,
+) -> Tensor:
+    """The point x (..., *point_shape) that minimises Σ wᵢ d²(x, pᵢ), differentiable once in both inputs.
+
+    Args:
+        manifold: any geoopt manifold with a `logmap`.
+        points: (..., n, *point_shape). Angles and scalars may also be (n,).
+        weights: (..., n), equal by default. Leading dimensions broadcast against those of `points`, so
+            (m, n) gives m means of the same points. Weights may be negative, with a positive sum.
+        tolerance: the largest residual ‖Σ wᵢ logₓ pᵢ‖ / Σ |wᵢ|. The default is 1e-10 for float64 and 1e-7
+            otherwise, eased to 1e-6 for rows that rounding keeps from getting there.
+        max_iterations: the most passes over a row's points.
+
+    Raises:
+        ValueError: a point is off the manifold, or a row of weights has no positive, finite sum.
+        ConvergenceError: the residual stays above the tolerance.
+
+    The minimum is global on the torus and in flat spaces, and with positive weights in spaces without
+    positive curvature. Elsewhere it is the local minimum reached from the extrinsic mean.
+    """
+    if values_are_hidden():
+        raise RuntimeError("frechet_mean cannot run under vmap; give it leading batch dimensions instead")
+    if tolerance is not None and not tolerance > 0:
+        raise ValueError(f"tolerance must be positive, got {tolerance}")
+    space = manifold if isinstance(manifold, Space) else corrected(manifold)
+    points = torch.as_tensor(points)
+    scalars = points.ndim == 1 and space.check_point(points[:, None])
+    points = checked(space, points[:, None] if scalars else points, "points")
+    weights = _checked_weights(weights, points, space.ndim)
+    with torch.autocast(points.device.type, enabled=False):
+        mean, tied = _mean(space, points, weights, Stopping.choose(tolerance, max_iterations, points.dtype))
+    warn_not_unique(tied, space)
+    return mean[..., 0] if scalars else mean
+
+
+def _checked_weights(weights: Any, points: Tensor, point_ndim: int) -> Tensor:
+    listing = points.shape[:-point_ndim]
+    if not listing or listing[-1] == 0:
+        raise ValueError(f"points must be (..., n, *point_shape) with n > 0, got shape {tuple(points.shape)}")
+    if weights is None:
+        return points.new_ones(listing[-1])
+    if not isinstance(weights, Tensor) or weights.dtype not in (torch.float32, torch.float64):
+        weights = torch.as_tensor(weights, dtype=torch.float64, device=points.device)
+    clash = any(1 not in (a, b) and a != b for a, b in zip(listing[::-1], weights.shape[::-1], strict=False))
+    if clash or weights.shape[-1:] != listing[-1:]:
+        raise ValueError(
+            f"weights of shape {tuple(weights.shape)} do not broadcast against {tuple(listing)}, "
+            f"the shape (..., n) in which the points are listed"
+        )
+    sums = weights.detach().sum(-1)
+    unusable = ~(sums.isfinite() & (sums > 0))
+    if unusable.any():
+        index, row = first_row(unusable if unusable.ndim else unusable[None])
+        total = float(sums[index] if sums.ndim else sums)
+        raise ValueError(f"weights must have a positive, finite sum, but {row} sums to {total:.3g}")
+    return weights
+
+
+def _mean(space: Space, points: Tensor, weights: Tensor, stopping: Stopping) -> tuple[Tensor, Tensor]:
+    """The means, in the dtype of `points`, and where they are not unique."""
+    if isinstance(space, Scaled):
+        return _mean(space.base, points, weights, stopping)
+    if isinstance(space, ProductManifold):
+        return _product_mean(space, points, weights, stopping)
+    if isinstance(space, Torus):
+        mean, tied = circle_mean(points.mT, weights[..., None, :], space.period)
+        return space.projx(mean).to(points.dtype), tied.any(-1)
+    if space.means_agree:
+        dtype = torch.promote_types(torch.result_type(points, weights), torch.float32)
+        total = torch.einsum("...n,...ne->...e", weights.to(dtype), space.embed(points.to(dtype)))
+        average = total / weights.to(dtype).sum(-1, keepdim=True)
+        return space.nearest(average.to(points.dtype), points.shape[-space.ndim :])
+    wide = points.double()
+    if isinstance(space, Rotations) and space.n == 3:
+        mean, tied = iterated_mean(Quaternions(), matrix_to_quaternion(wide), weights, stopping)
+        mean = quaternion_to_matrix(mean)
+    elif isinstance(space, Lorentz):
+        # Far from the origin, the ball's coordinates lose half as many digits as the hyperboloid's.
+        ball, radius = PoincareBall(1 / space.k), space.k.sqrt()
+        inside = radius * wide[..., 1:] / (radius + space.projx(wide)[..., :1])
+        mean, tied = iterated_mean(ball, inside, weights, stopping)
+        mean = space.projx(ball.embed(mean))
+    else:
+        mean, tied = iterated_mean(space, wide, weights, stopping)
+    return space.finish(mean, points.dtype), tied
+
+
+def _product_mean(
+    space: ProductManifold, points: Tensor, weights: Tensor, stopping: Stopping
+) -> tuple[Tensor, Tensor]:
+    batch_ndim = max(points.ndim - 2, weights.ndim - 1)
+    means, ties = [], []
+    for factor, part in space.factors(points):
+        copies = part.ndim - (points.ndim - 1) - factor.ndim
+        listed = part.movedim(points.ndim - 2, -factor.ndim - 1)
+        mean, tied = _mean(factor, listed, weights.unflatten(-1, (*[1] * copies, -1)), stopping)
+        means.append(flatten_after(mean, batch_ndim))
+        ties.append(flatten_after(tied, batch_ndim))
+    return torch.cat(means, -1), torch.cat(ties, -1).any(-1)

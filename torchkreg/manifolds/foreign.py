@@ -28,9 +28,6 @@ class Foreign(Space):
         """Whether the manifold implements `method`, which geoopt's base class leaves out."""
         return getattr(type(self.base), method) is not getattr(geoopt.Manifold, method)
 
-    def _per_point(self, value: Tensor, keepdim: bool) -> Tensor:
-        return self.total(value, keepdim) if self.base.ndim == 0 else self.kept(value, keepdim)
-
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         point, distance, _ = super().snap(x)
         size = torch.linalg.vector_norm(self.embed(point.detach()), dim=-1)
@@ -42,8 +39,11 @@ class Foreign(Space):
         # The square of a square root has a NaN gradient at 0, which must not reach the inputs.
         same = self.total(x != y, True) == 0
         x, y = torch.where(same, x.detach(), x), torch.where(same, y.detach(), y)
-        squared = self.base.dist2(x, y) if self.has_distance else self.base.inner(x, self.base.logmap(x, y))
-        return self.kept(torch.where(self.total(same) > 0, 0, self._per_point(squared, False)), keepdim)
+        if self.has_distance:
+            squared = self.total(self.base.dist2(x, y, keepdim=True), True)
+        else:
+            squared = self.inner(x, self.base.logmap(x, y), keepdim=True)
+        return self.total(torch.where(same, 0, squared), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         if not self.has("logmap"):
@@ -56,7 +56,7 @@ class Foreign(Space):
         return torch.where(same, self.base.proju(x, y - x), log)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return self._per_point(self.base.inner(x, u, v), keepdim)
+        return self.total(self.base.inner(x, u, v, keepdim=True), keepdim)
 
     def projx(self, x: Tensor) -> Tensor:
         return self.base.projx(x)

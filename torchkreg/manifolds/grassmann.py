@@ -18,6 +18,11 @@ from .scalar import arc_ratio, cosine_and_sinc
 from .space import Shape, Submanifold
 
 
+def _aligned_chord(x: Tensor, y: Tensor) -> Tensor:
+    """From `x` to the nearest basis of `y`. Its singular values are 2 sin(θ/2) for the principal angles θ."""
+    return y @ polar(y.mT @ x) - x
+
+
 class Grassmann(Submanifold):
     """Subspaces of dimension `k` in R^n, each held as any orthonormal basis (..., n, k).
 
@@ -59,13 +64,14 @@ class Grassmann(Submanifold):
         return x @ cosine + u @ sinc
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        sines = self.proju(x, y @ polar(y.mT @ x))
-        return sines @ matrix_function(arc_ratio, sines.mT @ sines)
+        chord = _aligned_chord(x, y)
+        ratio = matrix_function(lambda half: arc_ratio(half) / (1 - half).sqrt(), chord.mT @ chord / 4)
+        return self.proju(x, chord) @ ratio
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        sines = self.proju(x, y - x)
-        squared_sines = eigh(sines.mT @ sines)[0]
-        return self.kept(torch.sum(squared_sines * arc_ratio(squared_sines).square(), -1), keepdim)
+        chord = _aligned_chord(x, y)
+        squared_chords = eigh(chord.mT @ chord)[0]
+        return self.kept((squared_chords * arc_ratio(squared_chords / 4).square()).sum(-1), keepdim)
 
     def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
         ok, reason = super()._check_shape(shape, name)

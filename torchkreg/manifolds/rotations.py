@@ -35,6 +35,12 @@ def matrix_to_quaternion(matrix: Tensor) -> Tensor:
     return pivoted_factor(outer_product, 1)[..., 0]
 
 
+def _log_of_acute(rotation: Tensor) -> Tensor:
+    """The logarithm of rotations by at most 90°, whose angles follow from their sines."""
+    sines = skew_part(rotation)
+    return sines @ matrix_function(arc_ratio, sines.mT @ sines)
+
+
 class Rotations(Submanifold):
     """The group SO(n), as matrices (..., n, n). In two and three dimensions, distance is the angle turned."""
 
@@ -66,11 +72,11 @@ class Rotations(Submanifold):
         return x @ torch.matrix_exp(skew_part(x.mT @ u).contiguous())
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        # The polar factor of I + R turns half as far as R, and angles up to 90° follow from their sines.
-        # The nudge picks a direction for an exact half turn.
-        nudge = negligible(x) * skew_part(x.new_ones(self.n, self.n).triu())
-        sines = skew_part(polar(identity_like(x) + x.mT @ y + nudge, special=True))
-        return 2 * x @ sines @ matrix_function(arc_ratio, sines.mT @ sines)
+        # The polar factor of I + R turns half as far as R. The nudge picks a direction for a half turn.
+        relative, nudge = x.mT @ y, negligible(x) * skew_part(x.new_ones(self.n, self.n).triu())
+        rough = 2 * _log_of_acute(polar(identity_like(x) + relative + nudge, special=True))
+        # Near a half turn that finds the right plane, but not the exact angle.
+        return x @ (rough + _log_of_acute(torch.matrix_exp(-rough) @ relative))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         chord = x - y

@@ -1,22 +1,22 @@
 """Passes over shared points by the Numba loops, with Newton steps: small spheres and 3 x 3 SPD on the CPU."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from ...reduction.threads import share
 from ..linalg import identity_like, pack_symmetric, unpack_symmetric
 from ..quaternions import Quaternions
 from ..space import Shape, Space
 from ..spd import coloured, whitened
-from .descent import Field, Slope
 from .fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
+from .slope import Field, Slope
 
 # Fewer pairs than these take less time in torch than loading Numba does.
 LEAST_SPHERE_PAIRS, LEAST_SPD_PAIRS = 2**20, 2**16
 _WIDEST_SPHERE = 8
-_PAIRS_PER_THREAD = 2**18
+_NANOSECONDS_PER_PAIR = 5
 # A flat or concave direction gets a long step, not an infinite or uphill one.
 _LEAST_CURVATURE = 0.05
 
@@ -48,19 +48,20 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
     columns = (points[0] if spherical else pack_symmetric(points[0])).mT.contiguous().numpy()
     width, table, cuts = len(columns), weights.contiguous().numpy(), (cut * sums).numpy()
     geometry = loops.PROJECTIVE if projective else loops.SPHERE if spherical else loops.SPD
+    sum_moments = loops.compile_sum_moments()
 
     def moments(frames: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         out = frames.new_zeros(len(rows), width + 2, width)
-        inputs = frames.contiguous().numpy(), rows.numpy(), out.numpy()
-        threads = max(1, min(torch.get_num_threads(), len(rows) * table.shape[1] // _PAIRS_PER_THREAD))
+        arrays = frames.contiguous().numpy(), rows.numpy(), out.flatten(1).numpy()
 
-        def run(thread: int) -> None:
-            loops.sum_moments(geometry, columns, table, cuts, *inputs, thread, threads, ANTIPODAL)
+        def work(ranges: Iterator[tuple[int, int]]) -> None:
+            for start, stop in ranges:
+                part = [array[start:stop] for array in arrays]
+                sum_moments(geometry, columns, table, cuts, part[0], part[1], part[2], ANTIPODAL)
 
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(run, range(threads)))
+        share(work, len(rows), len(rows) * table.shape[1] * _NANOSECONDS_PER_PAIR)
         out /= sums[rows, None, None]
-        return out[:, :width], out[:, width], out[:, width + 1]
+        return out[:, :width] + out[:, :width].tril(-1).mT, out[:, width], out[:, width + 1]
 
     def on_sphere(x: Tensor, rows: Tensor) -> Slope:
         second, pull, scalars = moments(x[:, None], rows)

@@ -8,7 +8,7 @@ from ..quaternions import Quaternions
 from ..space import Space
 from ..spd import SymmetricPositiveDefinite, coloured, whitened
 from ..sphere import Sphere
-from .descent import Field, Slope
+from .slope import Field, Slope
 
 # Nearer to the antipode than this, in 1 + cos θ, an inner product no longer gives the direction.
 ANTIPODAL = 1e-5

@@ -33,8 +33,8 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
     compiled = compiled and is_worth_compiling(space, point_shape, batch.run * batch.count)
     per_pair = 1 if is_spherical(space) and batch.shared else math.prod(point_shape)
     pairs = _COMPILED_BLOCK_PAIRS if compiled else BLOCK_ENTRIES // per_pair
-    means, failures = batch.points.new_empty(batch.size, *point_shape), batch.points.new_empty(batch.size)
-    ties = torch.empty_like(failures, dtype=torch.bool)
+    means, residuals = batch.points.new_empty(batch.size, *point_shape), batch.points.new_empty(batch.size)
+    ties = torch.empty_like(residuals, dtype=torch.bool)
     embedded = space.embed(batch.points)
     for rows, points, weights in batch.blocks(pairs):
         sums = weights.sum(-1).double()
@@ -45,12 +45,13 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
         field = (compiled_field if compiled else torch_field)(
             space, points, weights, sums, _cut(stopping, batch.count)
         )
-        means[rows], failures[rows] = descend(space, field, start, mass, stopping)
-    if (failures != 0).any():
-        index, row = first_row(failures != 0)
+        means[rows], residuals[rows] = descend(space, field, start, mass, stopping)
+    failed = ~(residuals <= stopping.eased)
+    if failed.any():
+        index, row = first_row(failed)
         raise ConvergenceError(
             f"The Fréchet mean on the {space!r} did not converge for {row}: its residual is "
-            f"{float(failures[index]):.3g}, above the tolerance {stopping.eased:.3g}, with max_iterations="
+            f"{float(residuals[index]):.3g}, above the tolerance {stopping.eased:.3g}, with max_iterations="
             f"{stopping.max_iterations}. Raise either, or use the extrinsic mean."
         )
     return means, ties

@@ -1,177 +1,149 @@
 """Numba loops that sum the logarithms of many points, and their second moments.
 
-Each row's points that matter are gathered into a small buffer, one coordinate a line. The loops over it use
-only arithmetic and square roots, so that they run on the vector lanes.
+The points that matter to a row are gathered into a buffer, a few vectors at a time. The formulas then use only
+arithmetic, square roots and logarithms, and no branch, so each lane can hold one point.
 """
 
+import hashlib
+import inspect
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from ...reduction.numba_loop import lanes
 
 SPHERE, PROJECTIVE, SPD = range(3)
 
-_BUFFER = 256
-# Lines of the buffer: up to eight coordinates from 0, then these.
-_LOGS, _WEIGHT, _MOMENT_WEIGHT, _COSINE, _SCALE, _LINES = 8, 16, 17, 18, 19, 20
+# The intrinsics lose their typing context argument when compiled code calls them.
+_lanes: Any = lanes
+load, store, spread, full = _lanes.load, _lanes.store, _lanes.spread, _lanes.full
+where, sqrt, log = _lanes.where, _lanes.sqrt, _lanes.log
+Vector = Any
+
+_LANES = lanes.BYTES // 8
+_VECTORS = 16
 _ROOT_TWO = math.sqrt(2)
 
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "cache": True,
-    "error_model": "numpy",
-    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
-}
-_compiled, _inlined = numba.njit(**_OPTIONS), numba.njit(inline="always", **_OPTIONS)
-
 # φ / sin φ on [0, π/2] as a polynomial in 2 cos φ - 1, highest power first. Its error is below 1e-14.
-_ARC_RATIO = tuple(
-    np.polynomial.chebyshev.cheb2poly(
-        np.polynomial.chebyshev.chebinterpolate(lambda t: 1 / np.sinc(np.arccos((t + 1) / 2) / np.pi), 17)
-    )[::-1]
-)
-# atanh(u) / u as a polynomial in u², exact to rounding for |u| < 0.172.
-_ATANH = tuple(1 / (2 * power + 1) for power in range(9, -1, -1))
+_ARC_RATIO = np.polynomial.chebyshev.cheb2poly(
+    np.polynomial.chebyshev.chebinterpolate(lambda t: 1 / np.sinc(np.arccos((t + 1) / 2) / np.pi), 17)
+)[::-1].copy()
 
-
-@intrinsic
-def _reinterpret(context: Any, value: Any) -> Any:
-    """The bits of a float64 as an int64, or the reverse."""
-    other = numba.int64 if value == numba.float64 else numba.float64
-    return other(value), lambda target, builder, _, args: builder.bitcast(
-        args[0], target.get_value_type(other)
-    )
-
-
-@_inlined
-def _polynomial(coefficients: tuple[float, ...], t: float) -> float:
-    value = 0.0
-    for index in range(len(coefficients)):
-        value = value * t + coefficients[index]
-    return value
-
-
-@_inlined
-def _log(value: float) -> float:
-    """log of a positive number. The library's is a call, which would keep a loop off the vector lanes."""
-    exponent = (_reinterpret(value * _ROOT_TWO) >> 52) - 1023  # type: ignore[call-arg]
-    mantissa = _reinterpret(_reinterpret(value) - (exponent << 52))  # type: ignore[call-arg]
-    u = (mantissa - 1) / (mantissa + 1)
-    return np.int32(exponent) * math.log(2) + 2 * u * _polynomial(_ATANH, u * u)
+# These never allocate, so they can do without the reference counts that every call would update.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
+_compiled = numba.njit(**_OPTIONS)
 
 
 @_compiled
-def _combine(buffer: NDArray, target: int, coefficients: NDArray, count: int) -> None:
-    """Write a linear combination of the coordinates to the line `target`."""
-    out = buffer[target]
-    out[:count] = 0
-    for line in range(len(coefficients)):
-        source, coefficient = buffer[line], coefficients[line]
-        for k in range(count):
-            out[k] += coefficient * source[k]
+def _add(totals: NDArray, line: int, value: Vector) -> None:
+    store(totals, line, load(totals, line) + value)
+
+
+@_compiled
+def _combination(points: NDArray, vector: int, table: NDArray, row: int) -> Vector:
+    """The coordinates of the points in one `vector`, combined by a `row` of the `table`."""
+    total = full(points, 0.0)
+    for line in range(table.shape[1]):
+        total = total + spread(table, row, line) * load(points, line * _VECTORS + vector)
+    return total
 
 
 @_compiled
 def _sphere_logs(
-    buffer: NDArray, x: NDArray, count: int, projective: bool, antipodal: float, scalars: NDArray
-) -> None:
-    """Adds Σ w θ², or NaN near an antipode, and Σ w θ cot θ to `scalars`."""
-    _combine(buffer, _COSINE, x, count)
-    energy = across = 0.0
-    for k in range(count):
-        weight, signed = buffer[_WEIGHT, k], buffer[_COSINE, k]
-        sign = -1.0 if projective & (signed < 0) else 1.0
-        cosine = sign * signed
-        half_cosine = math.sqrt(0.5 + 0.5 * cosine)
-        half_ratio = _polynomial(_ARC_RATIO, 2 * half_cosine - 1)
-        ratio, squared = half_ratio / half_cosine, 2 * (1 - cosine) * half_ratio * half_ratio
-        energy += weight * (squared if cosine > antipodal - 1 else math.nan)
-        across += weight * ratio * cosine
-        # The Hessian is θ cot θ across the arc and 1 along it; the logarithm's square carries the difference.
-        buffer[_MOMENT_WEIGHT, k] = weight * ((1 - ratio * cosine) / squared if squared > 1e-6 else 1 / 3)
-        buffer[_SCALE, k] = sign * ratio
-    scalars[0] += energy
-    scalars[1] += across
-    cosines, scales = buffer[_COSINE], buffer[_SCALE]
-    for line in range(len(x)):
-        source, out, centre = buffer[line], buffer[_LOGS + line], x[line]
-        for k in range(count):
-            out[k] = scales[k] * (source[k] - cosines[k] * centre)
+    points: NDArray, vector: int, x: NDArray, projective: bool, antipodal: float, logs: NDArray
+) -> tuple[Vector, Vector, Vector]:
+    """Writes the logarithms at `x`. Returns θ² (NaN near the antipode), θ cot θ and (1 - θ cot θ) / θ².
+
+    The Hessian is θ cot θ across the arc and 1 along it, and the logarithm's square carries the difference.
+    """
+    signed = _combination(points, vector, x, 0)
+    sign = where(signed < 0, -1.0 if projective else 1.0, full(points, 1.0))
+    cosine = sign * signed
+    half_cosine = sqrt(0.5 + 0.5 * cosine)
+    t, half_ratio = 2 * half_cosine - 1, full(points, 0.0)
+    for index in range(len(_ARC_RATIO)):
+        half_ratio = half_ratio * t + _ARC_RATIO[index]
+    ratio, squared = half_ratio / half_cosine, 2 * (1 - cosine) * half_ratio * half_ratio
+    for line in range(x.shape[1]):
+        store(
+            logs, line, sign * ratio * (load(points, line * _VECTORS + vector) - signed * spread(x, 0, line))
+        )
+    across = ratio * cosine
+    along = where(squared > 1e-6, (1 - across) / squared, 1 / 3)
+    return where(cosine > antipodal - 1, squared, math.nan), across, along
 
 
-@_inlined
+@_compiled
 def _eigenvalues(
-    xx: float, xy: float, xz: float, yy: float, yz: float, zz: float
-) -> tuple[float, float, float]:
-    """Ascending eigenvalues of a positive definite matrix of trace 3."""
+    xx: Vector, xy: Vector, xz: Vector, yy: Vector, yz: Vector, zz: Vector
+) -> tuple[Vector, Vector, Vector]:
+    """Ascending eigenvalues of positive definite matrices of trace 3."""
     a, b, c = xx - 1, yy - 1, zz - 1
-    variance = (a * a + b * b + c * c + 2 * (xy * xy + xz * xz + yz * yz)) / 6 + 1e-60
-    spread = math.sqrt(variance)
+    variance = (a * a + b * b + c * c + 2 * (xy * xy + xz * xz + yz * yz)) * (1 / 6) + 1e-60
+    width = sqrt(variance)
     skew = (a * (b * c - yz * yz) - xy * (xy * c - yz * xz) + xz * (xy * yz - b * xz)) / (
-        2 * variance * spread
+        2 * variance * width
     )
+    lowest_apart = skew < 0
     # The root of 4t³ - 3t = |skew| near 1 belongs to the eigenvalue that stands apart, and is well conditioned.
-    size = min(abs(skew), 1.0)
+    size = where(lowest_apart, -skew, skew)
     root = 0.86609 + size * (0.16521 + size * (-0.04064 + size * 0.00937))
-    root = (8 * root * root * root + size) / (12 * root * root - 3)
-    root = (8 * root * root * root + size) / (12 * root * root - 3)
-    apart = 1 + 2 * spread * (root if skew >= 0 else -root)
+    for _ in range(2):
+        root = (8 * root * root * root + size) / (12 * root * root - 3)
+    apart = 1 + 2 * width * where(lowest_apart, -root, root)
     # The other two follow from the trace and from a determinant by elimination, which keeps small ones accurate.
     minor, mixed = xx * yy - xy * xy, xx * yz - xy * xz
     product = (minor * (xx * zz - xz * xz) - mixed * mixed) / (xx * apart)
-    half_sum = (3 - apart) / 2
-    upper = half_sum + math.sqrt(max(half_sum * half_sum - product, 0.0))
+    half_sum = (3 - apart) * 0.5
+    discriminant = half_sum * half_sum - product
+    upper = half_sum + sqrt(where(discriminant > 0, discriminant, 0.0))
     lower = product / upper
-    return (lower, upper, apart) if skew >= 0 else (apart, lower, upper)
+    return (
+        where(lowest_apart, apart, lower),
+        where(lowest_apart, lower, upper),
+        where(lowest_apart, upper, apart),
+    )
 
 
 @_compiled
-def _spd_logs(buffer: NDArray, whitening: NDArray, count: int) -> None:
+def _spd_logs(points: NDArray, vector: int, whitening: NDArray, logs: NDArray) -> None:
     """log Z is the quadratic in Z that interpolates log at its eigenvalues, so no eigenvector is needed."""
     for line in range(6):
-        _combine(buffer, _LOGS + line, whitening[line], count)
-    # Constant offsets in one flat array let the compiler see that the lines do not overlap.
-    flat = buffer.reshape(-1)
-    at = _LOGS * _BUFFER
-    for k in range(count):
-        xx, xy, xz = flat[at + k], flat[at + _BUFFER + k], flat[at + 2 * _BUFFER + k]
-        yy, yz, zz = flat[at + 3 * _BUFFER + k], flat[at + 4 * _BUFFER + k], flat[at + 5 * _BUFFER + k]
-        size = (xx + yy + zz) / 3
-        diagonal, off = 1 / size, 1 / size * (1 / _ROOT_TWO)
-        xx, yy, zz, xy, xz, yz = xx * diagonal, yy * diagonal, zz * diagonal, xy * off, xz * off, yz * off
-        low, middle, high = _eigenvalues(xx, xy, xz, yy, yz, zz)
-        # Parting equal nodes costs an error of the gap squared.
-        low, high = min(low, middle * (1 - 1e-7)), max(high, middle * (1 + 1e-7))
-        linear = _log(low / middle) / (low - middle)
-        quadratic = (_log(high / middle) / (high - middle) - linear) / (high - low)
-        constant = _log(middle * size) if low > 0 else math.nan
-        linear += quadratic * (middle - low)
-        xx, yy, zz = xx - middle, yy - middle, zz - middle
-        flat[at + k] = constant + linear * xx + quadratic * (xx * xx + xy * xy + xz * xz)
-        flat[at + _BUFFER + k] = _ROOT_TWO * (linear * xy + quadratic * (xy * (xx + yy) + xz * yz))
-        flat[at + 2 * _BUFFER + k] = _ROOT_TWO * (linear * xz + quadratic * (xz * (xx + zz) + xy * yz))
-        flat[at + 3 * _BUFFER + k] = constant + linear * yy + quadratic * (xy * xy + yy * yy + yz * yz)
-        flat[at + 4 * _BUFFER + k] = _ROOT_TWO * (linear * yz + quadratic * (yz * (yy + zz) + xy * xz))
-        flat[at + 5 * _BUFFER + k] = constant + linear * zz + quadratic * (xz * xz + yz * yz + zz * zz)
+        store(logs, line, _combination(points, vector, whitening, line))
+    size = (load(logs, 0) + load(logs, 3) + load(logs, 5)) * (1 / 3)
+    diagonal = 1 / size
+    off = diagonal * (1 / _ROOT_TWO)
+    xx, yy, zz = load(logs, 0) * diagonal, load(logs, 3) * diagonal, load(logs, 5) * diagonal
+    xy, xz, yz = load(logs, 1) * off, load(logs, 2) * off, load(logs, 4) * off
+    low, middle, high = _eigenvalues(xx, xy, xz, yy, yz, zz)
+    # Parting equal nodes costs an error of the gap squared.
+    low = where(low < middle * (1 - 1e-7), low, middle * (1 - 1e-7))
+    high = where(high > middle * (1 + 1e-7), high, middle * (1 + 1e-7))
+    linear = log(low / middle) / (low - middle)
+    quadratic = (log(high / middle) / (high - middle) - linear) / (high - low)
+    constant = where(low > 0, log(middle * size), math.nan)
+    linear = linear + quadratic * (middle - low)
+    xx, yy, zz = xx - middle, yy - middle, zz - middle
+    store(logs, 0, constant + linear * xx + quadratic * (xx * xx + xy * xy + xz * xz))
+    store(logs, 1, _ROOT_TWO * (linear * xy + quadratic * (xy * (xx + yy) + xz * yz)))
+    store(logs, 2, _ROOT_TWO * (linear * xz + quadratic * (xz * (xx + zz) + xy * yz)))
+    store(logs, 3, constant + linear * yy + quadratic * (xy * xy + yy * yy + yz * yz))
+    store(logs, 4, _ROOT_TWO * (linear * yz + quadratic * (yz * (yy + zz) + xy * xz)))
+    store(logs, 5, constant + linear * zz + quadratic * (xz * xz + yz * yz + zz * zz))
 
 
 @_compiled
-def _add_moments(buffer: NDArray, moment_weights: NDArray, count: int, out: NDArray) -> None:
-    width, weights = out.shape[1], buffer[_WEIGHT]
+def _add_moments(logs: NDArray, width: int, weight: Vector, moment_weight: Vector, totals: NDArray) -> None:
     for i in range(width):
-        first, total = buffer[_LOGS + i], 0.0
-        for k in range(count):
-            total += weights[k] * first[k]
-        out[width, i] += total
+        _add(totals, width * width + i, weight * load(logs, i))
+        weighted = moment_weight * load(logs, i)
         for j in range(i + 1):
-            second, total = buffer[_LOGS + j], 0.0
-            for k in range(count):
-                total += moment_weights[k] * first[k] * second[k]
-            out[i, j] += total
-            out[j, i] = out[i, j]
+            _add(totals, width * i + j, weighted * load(logs, j))
 
 
 @_compiled
@@ -184,44 +156,75 @@ def _list_kept(weights: NDArray, cut: float, kept: NDArray) -> int:
 
 
 @_compiled
-def _gather(source: NDArray, chosen: NDArray, out: NDArray) -> None:
+def _gather(source: NDArray, chosen: NDArray, out: NDArray, padding: float) -> None:
     for k in range(len(chosen)):
         out[k] = source[chosen[k]]
+    for k in range(len(chosen), len(out)):
+        out[k] = padding
 
 
 @_compiled
-def sum_moments(
+def _sum_row(
     geometry: int,
     columns: NDArray,
     weights: NDArray,
-    cuts: NDArray,
-    frames: NDArray,
-    rows: NDArray,
-    out: NDArray,
-    first: int,
-    stride: int,
+    kept: NDArray,
+    frame: NDArray,
     antipodal: float,
+    scratch: tuple[NDArray, NDArray, NDArray],
 ) -> None:
-    """For every `stride`-th of `rows`, add to `out` (b, d + 2, d) the second moment, the sum and two scalars.
-
-    `columns` (d, n) holds the points, and `frames` each current mean (b, 1, d) or its whitening (b, 6, 6).
-    Weights no larger than a row's cut are skipped.
-    """
-    width = len(columns)
-    buffer = np.zeros((_LINES, _BUFFER))
-    kept = np.empty(weights.shape[1], np.uint32)
-    for index in range(first, len(rows), stride):
-        row = rows[index]
-        found = _list_kept(weights[row], cuts[row], kept)
-        for start in range(0, found, _BUFFER):
-            chosen = kept[start : min(start + _BUFFER, found)]
-            count = len(chosen)
-            _gather(weights[row], chosen, buffer[_WEIGHT])
-            for line in range(width):
-                _gather(columns[line], chosen, buffer[line])
+    (points, logs, totals), width = scratch, len(columns)
+    for start in range(0, len(kept), _VECTORS * _LANES):
+        chosen = kept[start : start + _VECTORS * _LANES]
+        # Spare lanes repeat a real point, with no weight.
+        _gather(weights, chosen, points[width], 0.0)
+        for line in range(width):
+            _gather(columns[line], chosen, points[line], columns[line, chosen[0]])
+        for vector in range(-(-len(chosen) // _LANES)):
+            weight = load(points, width * _VECTORS + vector)
             if geometry == SPD:
-                _spd_logs(buffer, frames[index], count)
+                _spd_logs(points, vector, frame, logs)
+                _add_moments(logs, width, weight, weight, totals)
             else:
-                scalars = out[index, width + 1]
-                _sphere_logs(buffer, frames[index, 0], count, geometry == PROJECTIVE, antipodal, scalars)
-            _add_moments(buffer, buffer[_WEIGHT if geometry == SPD else _MOMENT_WEIGHT], count, out[index])
+                squared, across, along = _sphere_logs(
+                    points, vector, frame, geometry == PROJECTIVE, antipodal, logs
+                )
+                _add_moments(logs, width, weight, weight * along, totals)
+                _add(totals, width * (width + 1), weight * squared)
+                _add(totals, width * (width + 1) + 1, weight * across)
+
+
+@cache
+def compile_sum_moments() -> Callable[..., None]:
+    """The loop over rows. It compiles on first use, and is then cached on disk."""
+    # Numba notices edits only to this file, but it keys the cache on what a function closes over.
+    lanes_version = hashlib.sha256(inspect.getsource(lanes).encode()).hexdigest()
+
+    @numba.njit(nogil=True, cache=True, error_model="numpy")
+    def sum_moments(
+        geometry: int,
+        columns: NDArray,
+        weights: NDArray,
+        cuts: NDArray,
+        frames: NDArray,
+        rows: NDArray,
+        out: NDArray,
+        antipodal: float,
+    ) -> None:
+        """Write to `out` (b, (d + 2) d) the lower triangle of the second moment, the sum and two scalars.
+
+        `columns` (d, n) holds the points, and `frames` the mean (b, 1, d) or its whitening (b, 6, 6) for each
+        of `rows` (b,). Weights no larger than a row's cut are skipped.
+        """
+        _ = lanes_version
+        width = len(columns)
+        kept, totals = np.empty(weights.shape[1], np.uint32), np.empty((out.shape[1], _LANES))
+        scratch = np.empty((width + 1, _VECTORS * _LANES)), np.empty((width, _LANES)), totals
+        for index, row in enumerate(rows):
+            totals.fill(0.0)
+            found = _list_kept(weights[row], cuts[row], kept)
+            _sum_row(geometry, columns, weights[row], kept[:found], frames[index], antipodal, scratch)
+            for line in range(len(totals)):
+                out[index, line] = totals[line].sum()
+
+    return sum_moments

@@ -1,5 +1,6 @@
 """The public function: checks its input, and reduces each space to one that a solver knows."""
 
+import math
 from typing import Any
 
 import geoopt
@@ -14,6 +15,7 @@ from ..quaternions import Quaternions
 from ..rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
 from ..scaled import Scaled
 from ..space import Space, values_are_hidden, warn_not_unique
+from ..sphere import Sphere
 from ..stereographic import PoincareBall
 from ..torus import Torus
 from .circle import circle_mean
@@ -101,7 +103,13 @@ def _mean(space: Space, points: Tensor, weights: Tensor, stopping: Stopping) -> 
         average = total / weights.to(dtype).sum(-1, keepdim=True)
         return space.nearest(average.to(points.dtype), points.shape[-space.ndim :])
     wide = points.double()
-    if isinstance(space, Rotations) and space.n == 3:
+    if isinstance(space, Sphere) and points.shape[-1] == 2:
+        angle, tied = circle_mean(torch.atan2(points[..., 1], points[..., 0]), weights, math.tau)
+        mean = torch.stack([angle.cos(), angle.sin()], -1)
+    elif isinstance(space, Rotations) and space.n == 2:
+        column, tied = _mean(Sphere(), points[..., 0], weights, stopping)
+        mean = torch.stack([column, torch.stack([-column[..., 1], column[..., 0]], -1)], -1)
+    elif isinstance(space, Rotations) and space.n == 3:
         mean, tied = iterated_mean(Quaternions(), matrix_to_quaternion(wide), weights, stopping)
         mean = quaternion_to_matrix(mean)
     elif isinstance(space, Lorentz):

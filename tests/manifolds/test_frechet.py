@@ -1,0 +1,154 @@
+import math
+
+import geoopt
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+
+from torchkreg import manifolds
+from torchkreg.manifolds import ConvergenceError, NotUniqueWarning, frechet_mean
+from torchkreg.manifolds.frechet import compiled_fields, implicit
+from torchkreg.manifolds.linalg import matrix_exp
+
+from .spaces import CASES, normal, rotation, tensor
+
+close = torch.testing.assert_close
+
+
+def reference_residual(name, x, points, weights):
+    """‖Σ w log‖ from the textbook formulas."""
+    x, points, weights = x.numpy(), points.numpy(), (weights / weights.sum()).numpy()
+    if name == "spd":
+        spectra = [scipy.linalg.eigh(point, x) for point in points]
+        inverse_factor = np.linalg.cholesky(x).T
+        logs = [inverse_factor @ (v * np.log(values)) @ v.T @ inverse_factor.T for values, v in spectra]
+        return np.linalg.norm(np.tensordot(weights, logs, 1))
+    if name == "quaternions":
+        points = points * np.sign(points @ x)[:, None]
+    tangents = points - (points @ x)[:, None] * x
+    sines = np.linalg.norm(tangents, axis=1)
+    return np.linalg.norm(weights * np.arctan2(sines, points @ x) / sines @ tangents)
+
+
+@pytest.fixture(params=["torch", "compiled"])
+def path(request, monkeypatch):
+    """Forces one kind of field, and checks that it ran."""
+    least = 0 if request.param == "compiled" else math.inf
+    monkeypatch.setattr(compiled_fields, "LEAST_SPHERE_PAIRS", least)
+    monkeypatch.setattr(compiled_fields, "LEAST_SPD_PAIRS", least)
+    name, calls = f"{request.param}_field", []
+    make = getattr(implicit, name)
+    monkeypatch.setattr(implicit, name, lambda *args: calls.append(name) or make(*args))
+    yield
+    assert calls
+
+
+@pytest.mark.parametrize("name", ["sphere", "quaternions", "spd"])
+@pytest.mark.parametrize("sharpness", [0.5, 40])
+def test_against_textbook_formulas(name, sharpness, path):
+    points = CASES[name].points(301, spread=0.8)
+    if name == "quaternions":
+        points[::2] *= -1
+    weights = 7 * (sharpness * normal(3, 301)).softmax(-1)
+    weights[:, :2] += tensor([-1, 2])
+    means = frechet_mean(CASES[name].space, points, weights)
+    assert (
+        max(reference_residual(name, x, points, row) for x, row in zip(means, weights, strict=True)) < 2e-10
+    )
+
+
+@pytest.mark.parametrize(
+    "values", [[1, 1, 1], [1, 1 + 1e-8, 1 + 3e-6], [5, 1, 1], [5, 5, 1], [1e6, 1, 1 + 1e-7], [1e-5, 1, 1e2]]
+)
+def test_spd_geodesics_at_hard_spectra(values, path):
+    space, basis = CASES["spd"].space, rotation(3)
+    points = 1e-20 * torch.stack([torch.eye(3).double(), basis * tensor(values) @ basis.mT])
+    times = tensor([[0], [0.3], [1]])
+    expected = 1e-20 * (basis * (tensor(values) ** times)[:, None]) @ basis.mT
+    assert space.dist(frechet_mean(space, points, torch.cat([1 - times, times], 1)), expected).max() < 1e-8
+
+
+def test_antipode_of_the_start(path):
+    result = frechet_mean(geoopt.Sphere(), tensor([[0, 0, 1], [0, 0, -1]]), [[0.8, 0.2], [1, 0]])
+    close(result[:, 2], tensor([math.cos(0.2 * math.pi), 1]))
+
+
+def test_small_inputs_stay_in_torch():
+    assert not compiled_fields.is_worth_compiling(CASES["sphere"].space, (3,), 100 * 100)
+    assert compiled_fields.is_worth_compiling(CASES["spd"].space, (3, 3), 100 * 10_000)
+
+
+@pytest.mark.parametrize("name", ["sphere", "spd", "torus", "product", "simplex"])
+@pytest.mark.parametrize(("of_points", "of_weights"), [((2, 1), (2, 3)), ((3,), (2, 1)), ((2, 3), ())])
+def test_broadcasting_in_small_blocks(name, of_points, of_weights, monkeypatch):
+    case = CASES[name]
+    inputs = case.points(*of_points, 5).requires_grad_(), torch.rand(*of_weights, 5).double().requires_grad_()
+    cotangent = normal(2, 3, *case.shape)
+    whole = frechet_mean(case.space, inputs[0].expand(2, 3, 5, *case.shape), inputs[1].expand(2, 3, 5))
+    gradients = torch.autograd.grad(whole, inputs, cotangent)
+    monkeypatch.setattr(implicit, "BLOCK_ENTRIES", 100)
+    monkeypatch.setattr("torchkreg.manifolds.frechet.batch._WORTH_SHARING", 10)
+    blocked = frechet_mean(case.space, *inputs)
+    close(blocked, whole)
+    close(torch.autograd.grad(blocked, inputs, cotangent), gradients)
+    last = inputs[0].flatten(0, len(of_points) - 1)[-1], inputs[1].view(-1, 5)[-1]
+    close(blocked[1, 2], frechet_mean(case.space, *last))
+
+
+def test_skipped_weights_still_get_their_gradient():
+    space, points = CASES["sphere"].space, CASES["sphere"].points(9)
+    weights = torch.eye(9).double()[0]
+    gradient = torch.func.grad(lambda w: frechet_mean(space, points, w)[1])(weights)
+    close(gradient, space.logmap(points[0], points)[:, 1])
+
+
+@pytest.mark.parametrize("offset", [0, 0.3])
+def test_circle_against_a_grid(offset):
+    angles, weights = 10 * normal(7), torch.rand(200, 7).double() - offset
+    weights = weights[weights.sum(-1) > 0.1]
+
+    def energies(x):
+        return weights @ torch.angle(torch.exp(1j * (angles[:, None] - x))).square()
+
+    found = energies(frechet_mean(manifolds.Torus(), angles, weights)).diagonal()
+    assert (found <= energies(torch.linspace(-math.pi, math.pi, 5000)).amin(-1) + 1e-12).all()
+
+
+def test_circle_tie():
+    with pytest.warns(NotUniqueWarning):
+        assert frechet_mean(manifolds.Torus(degrees=True), [0, 180]).abs() == 90
+
+
+@pytest.mark.parametrize("name", ["sphere", "quaternions", "grassmann"])
+def test_negative_weights_on_scattered_points(name):
+    """Such minima often lie on a crease, where no gradient vanishes."""
+    case = CASES[name]
+    points = case.space.projx(normal(8, *case.shape))
+    weights = torch.rand(12, 8).double() * tensor([2, 1, 1, 1, 1, 1, -0.7, -0.5])
+    best = frechet_mean(case.space, points, weights)
+
+    def energy(x):
+        return (weights * case.space.dist2(x.unsqueeze(-len(case.shape) - 1), points)).sum(-1)
+
+    nearby = case.space.projx(best + 1e-3 * normal(30, *best.shape))
+    assert (energy(nearby) >= energy(best) - 1e-5).all()
+
+
+def test_no_convergence_is_an_error():
+    with pytest.raises(ConvergenceError, match=r"row 0: its residual is \d"):
+        frechet_mean(geoopt.SymmetricPositiveDefinite(), matrix_exp(normal(5, 3, 3)), max_iterations=2)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([[1, 1, 1], [1, -2, 0]], "row 1 sums to -1"),
+        ([0, 0, 0], "sums to 0"),
+        ([1, math.nan, 1], "sums to nan"),
+        ([1, 1], r"shape \(2,\) do not broadcast"),
+    ],
+)
+def test_bad_weights(weights, message):
+    with pytest.raises(ValueError, match=message):
+        frechet_mean(geoopt.Sphere(), torch.eye(3), weights)

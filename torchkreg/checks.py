@@ -1,0 +1,112 @@
+"""Turn users' data into tensors, and refuse what is wrong with a message that names the cause."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(data: Any, name: str) -> Tensor:
+    """A tensor from a tensor, array, list or data frame. It may share memory with `data`."""
+    if isinstance(data, Tensor):
+        tensor = data if type(data) is Tensor or torch.compiler.is_compiling() else _plain(data)
+    elif isinstance(data, list | tuple) and data and all(isinstance(row, Tensor) for row in data):
+        tensor = torch.stack(list(data))
+    else:
+        try:
+            array = np.ma.filled(data.astype(float), np.nan) if np.ma.is_masked(data) else np.asarray(data)
+            array = array.astype(float) if array.dtype == object else array
+            tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if tensor.is_complex():
+        raise ValueError(f"{name} must be real; pass torch.view_as_real({name})")
+    return tensor
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Drop geoopt's subclasses, which would otherwise spread to the results, and keep the graph."""
+    return tensor.as_subclass(Tensor) if hasattr(tensor, "manifold") else tensor
+
+
+def _first(wrong: Tensor, leading: int) -> str:
+    index = wrong.nonzero()[0, :leading].tolist() or [0]
+    return f"row {index[-1]}" + (f" of batch {tuple(index[:-1])}" if len(index) > 1 else "")
+
+
+def require_finite(tensor: Tensor, name: str, leading: int = 1) -> None:
+    """`leading` counts the batch dimensions and the rows."""
+    if not math.isfinite(tensor.detach().sum()) and (wrong := ~tensor.isfinite()).any():
+        raise ValueError(f"{name} has a NaN or infinite value in {_first(wrong, leading)}")
+
+
+def require_rows(tensor: Tensor, name: str) -> None:
+    if tensor.ndim == 0 or tensor.numel() == 0:
+        raise ValueError(f"{name} is empty: it has shape {tuple(tensor.shape)}, and needs at least one row")
+
+
+def require_shape(tensor: Tensor, name: str, shape: tuple[int, ...], reason: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {reason} needs {tuple(shape)}")
+
+
+def require_weights(weights: Tensor, name: str) -> None:
+    require_finite(weights, name, weights.ndim)
+    if (negative := weights < 0).any():
+        raise ValueError(f"{name} is negative in {_first(negative, weights.ndim)}")
+    if (weights == 0).all(-1).any():
+        raise ValueError(f"{name} is zero in every row")
+
+
+def require_batches(query: tuple[int, ...], support: tuple[int, ...], name: str) -> None:
+    if any(a != b and a != 1 and b != 1 for a, b in zip(query[::-1], support[::-1], strict=False)):
+        raise ValueError(
+            f"query has batch shape {tuple(query)}, which does not fit the {tuple(support)} of {name}"
+        )
+
+
+def with_support(mean: Tensor, log_mass: Tensor, validate: bool) -> Tensor:
+    """Refuse rows of `mean` (..., m, C) that had no support, or make them NaN if values cannot be read."""
+    alone = log_mass == -torch.inf
+    if not validate:
+        return mean.masked_fill(alone.unsqueeze(-1), torch.nan)
+    if alone.any():
+        raise ValueError(
+            f"the query in {_first(alone, alone.ndim)} has no support left once its own group is left out; "
+            "leave-one-out needs at least two rows, in different groups, with positive weight"
+        )
+    return mean
+
+
+def positive_number(value: Any, name: str) -> float:
+    try:
+        number = float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{name} must be a positive number; got {value!r}") from None
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite; got {number}")
+    return number
+
+
+def as_groups(groups: Any, name: str) -> Tensor:
+    """Integer ids from labels of any kind. Integers keep their values."""
+    if isinstance(groups, Tensor) and not groups.is_floating_point():
+        return groups.long()
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    if labels.dtype.kind in "iub":
+        return torch.from_numpy(labels.astype(np.int64))
+    ids: dict[Any, int] = {}
+    codes = []
+    for row, label in enumerate(labels.ravel().tolist()):
+        if label is None or (label == label) is not True:
+            raise ValueError(f"{name} has a missing value in row {row}")
+        codes.append(ids.setdefault(label, len(ids)))
+    return torch.tensor(codes, dtype=torch.int64).view(labels.shape)
+
+
+def precision(*tensors: Tensor) -> torch.dtype:
+    """The dtype that sums over these data run in: float32, unless they hold float64 or only integers."""
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    return torch.float64 if torch.float64 in floats or not floats else torch.float32

@@ -1,0 +1,125 @@
+"""Each radial profile and its slope, written once for every back end.
+
+A profile gives log K as a function of s = (distance / bandwidth)², and its slope is d log K / ds.
+The formulas use only operators, literals and `xp.sqrt`, `xp.log` and `xp.where`, so that Numba
+and Triton can compile them with their own `xp`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch as xp
+
+Formula = Callable[[Any], Any]
+
+
+def gaussian(s: Any) -> Any:
+    return -0.5 * s
+
+
+def gaussian_slope(s: Any) -> Any:
+    return -0.5
+
+
+def laplace(s: Any) -> Any:
+    return -xp.sqrt(s)
+
+
+def laplace_slope(s: Any) -> Any:
+    # The cusp has no slope. Zero is the subgradient that favours no direction.
+    return xp.where(s > 0, -0.5 / xp.sqrt(xp.where(s > 0, s, 1.0)), 0.0)
+
+
+def matern32(s: Any) -> Any:
+    r = xp.sqrt(3 * s)
+    return xp.log(1 + r) - r
+
+
+def matern32_slope(s: Any) -> Any:
+    return -1.5 / (1 + xp.sqrt(3 * s))
+
+
+def matern52(s: Any) -> Any:
+    r = xp.sqrt(5 * s)
+    return xp.log(1 + r + s * 5 / 3) - r
+
+
+def matern52_slope(s: Any) -> Any:
+    r = xp.sqrt(5 * s)
+    return -(1 + r) * 5 / (6 + 6 * r + 10 * s)
+
+
+# Past its reach a compact kernel continues as exp(-1000 s). That underflows to exactly zero beside
+# any point in reach, and gives a query with none in reach the value of its nearest points.
+def epanechnikov(s: Any) -> Any:
+    return xp.where(s < 1, xp.log(xp.where(s < 1, 1 - s, 1.0)), -1000 * s)
+
+
+def epanechnikov_slope(s: Any) -> Any:
+    return xp.where(s < 1, -1 / xp.where(s < 1, 1 - s, 1.0), -1000.0)
+
+
+def tricube(s: Any) -> Any:
+    u = 1 - s * xp.sqrt(s)
+    return xp.where(u > 0, 3 * xp.log(xp.where(u > 0, u, 1.0)), -1000 * s)
+
+
+def tricube_slope(s: Any) -> Any:
+    r = xp.sqrt(s)
+    u = 1 - s * r
+    return xp.where(u > 0, -4.5 * r / xp.where(u > 0, u, 1.0), -1000.0)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A radial kernel. Write your own as `Kernel("cauchy", lambda s: -torch.log1p(s))`.
+
+    Attributes:
+        name: What the kernel is called in messages and state dicts.
+        log_profile: Maps a tensor s = (distance / bandwidth)² to log K, element by element.
+        slope: d log K / ds. Only the built-in kernels need it; autograd serves the others.
+        positive_definite: Whether kernel ridge may use it.
+        max_slope: A bound on |slope|, which limits how far an error in s moves the weights.
+        float32_floor: A query whose log mass is lower than this is reduced again in float64.
+        compact: Whether K vanishes beyond one bandwidth.
+    """
+
+    name: str
+    log_profile: Formula
+    slope: Formula | None = None
+    positive_definite: bool = False
+    max_slope: float = math.inf
+    float32_floor: float = -24.0
+    compact: bool = False
+
+
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        Kernel("gaussian", gaussian, gaussian_slope, positive_definite=True, max_slope=0.5),
+        Kernel("laplace", laplace, laplace_slope, positive_definite=True),
+        Kernel("matern32", matern32, matern32_slope, positive_definite=True, max_slope=1.5),
+        Kernel("matern52", matern52, matern52_slope, positive_definite=True, max_slope=5 / 6),
+        Kernel("epanechnikov", epanechnikov, epanechnikov_slope, float32_floor=-0.7, compact=True),
+        Kernel("tricube", tricube, tricube_slope, float32_floor=-4.0, compact=True),
+    )
+}
+
+KernelLike = str | Kernel | Formula
+
+
+def as_kernel(kernel: KernelLike) -> Kernel:
+    """Look a kernel up by name, or wrap a function from s to log K."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    if isinstance(kernel, str) and kernel in KERNELS:
+        return KERNELS[kernel]
+    if callable(kernel):
+        return Kernel("custom", kernel)
+    raise ValueError(f"kernel must be one of {', '.join(KERNELS)}, or a function; got {kernel!r}")
+
+
+def is_built_in(kernel: Kernel) -> bool:
+    return kernel.name in KERNELS and KERNELS[kernel.name].log_profile is kernel.log_profile

@@ -1,0 +1,117 @@
+"""The fused loop for the CPU: compiles the tiles for a kernel, and runs them on torch's threads."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchkreg import kernels
+from torchkreg.reduction import plan, threads
+from torchkreg.reduction.numba_loop import lanes, tiles
+from torchkreg.reduction.passes import Pass, Side
+from torchkreg.reduction.rebind import rebind
+
+
+@cache
+def compiled(kernel_name: str) -> dict[str, Any]:
+    """`average` and `pull` for one kernel. Each compiles on first use, and is then cached on disk."""
+    kernel = kernels.KERNELS[kernel_name]
+    # Numba notices edits only to the file of the function that it caches.
+    sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (kernels, plan, lanes))
+    tag = f"{kernel_name}_{hashlib.sha256(sources).hexdigest()[:8]}"
+    # Nothing allocates, so reference counting (`_nrt`), which costs an atomic for each slice, can go.
+    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+    inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **options)
+    entry = numba.njit(nogil=True, cache=True, **options)
+    profile, slope = rebind([kernel.log_profile, kernel.slope], inlined, tag, xp=lanes).values()
+    formulas = rebind([plan.least_squared_distance], inlined, tag, xp=lanes)
+    helpers = rebind(tiles.HELPERS, inlined, tag, log_profile=profile, slope=slope, **formulas)
+    return rebind([tiles.average, tiles.pull], entry, tag, slope=slope, **helpers)
+
+
+def _group_codes(rows: Tensor, columns: Tensor) -> list[np.ndarray]:
+    """Group ids as distinct floats, to compare in the same lanes as everything else."""
+    ids = torch.cat([rows, columns], 1)
+    if ids.min() < 0 or ids.max() >= 2**30:
+        ids = ids.unique(return_inverse=True)[1]
+    codes = (ids.int() + 2**23).view(torch.float32)
+    return [part.numpy() for part in codes.split([rows.shape[1], columns.shape[1]], 1)]
+
+
+def _side(side: Side, groups: np.ndarray | None, expands: bool, levels: Tensor | None) -> tiles.Side:
+    points, scalars = side.points.numpy(), side.offsets.numpy()[..., None]
+    if groups is not None or expands or levels is not None:
+        scalars = np.concatenate([scalars, np.zeros((*points.shape[:2], 3), points.dtype)], -1)
+        if groups is not None:
+            scalars[..., tiles.GROUP] = groups
+        if expands:
+            scalars[..., tiles.NORM] = np.vecdot(points, points)
+        if levels is not None:
+            scalars[..., tiles.LEVEL] = levels.numpy()
+    arrays = points, side.features.numpy(), scalars, side.count.numpy()
+    return tiles.Side(*map(np.ascontiguousarray, arrays))
+
+
+def _buffers(lane_count: int, dtype: Any, *rows: int) -> list[np.ndarray]:
+    """Zeroed buffers of vectors, aligned so that no vector straddles a cache line."""
+    size = sum(rows) * lane_count
+    memory = np.zeros(size + 16, dtype)
+    start = -memory.__array_interface__["data"][0] % 64 // memory.itemsize
+    vectors, ends = memory[start : start + size].reshape(-1, lane_count), np.cumsum(rows)
+    return [vectors[end - count : end] for count, end in zip(rows, ends, strict=True)]
+
+
+def _run(name: str, visit: Pass, *arguments: Any) -> None:
+    (batch, m, width), (_, n, features) = visit.rows.points.shape, visit.columns.features.shape
+    scales = visit.scale.numpy()
+    dtype, tree = scales.dtype, visit.tree
+    expand = np.zeros(batch, bool) if visit.expand is None else visit.expand.numpy()
+    codes: list[Any] = [None, None]
+    if visit.rows.groups is not None and visit.columns.groups is not None:
+        codes = _group_codes(visit.rows.groups, visit.columns.groups)
+    expands = visit.expand is not None
+    rows = _side(visit.rows, codes[0], expands, None if tree is None else visit.row_levels)
+    columns = _side(visit.columns, codes[1], expands, None)
+    if tree is None or visit.node_levels is None:
+        nothing = np.empty(0, dtype)
+        blocks = tiles.Plan(np.empty(0, np.int64), nothing, nothing.reshape(0, 1), nothing, nothing)
+    else:
+        blocks = tiles.Plan(
+            *(t.numpy() for t in (tree.axes, tree.cuts, tree.centres, tree.radii, visit.node_levels))
+        )
+    loop, lane_count = compiled(visit.kernel.name)[name], lanes.BYTES // dtype.itemsize
+    # `four_sums` may address an anchor for any coordinate or feature, even where it uses none.
+    tile = max(tiles.TILE, width, features) + 3
+
+    def work(ranges: Iterator[tuple[int, int]]) -> None:
+        buffers = _buffers(lane_count, dtype, width, features, 4, tile, tile)
+        scratch = tiles.Scratch(*buffers, *_buffers(lane_count, np.float64, width + features + 8))
+        for start, stop in ranges:
+            loop(
+                start, stop, scratch, rows, columns, blocks, scales, expand, codes[0] is not None, *arguments
+            )
+
+    cost = batch * m * n * (12 + width + features) * dtype.itemsize / (160 if tree is None else 1600)
+    threads.share(work, batch * -(-m // lane_count), cost)
+
+
+def average(visit: Pass) -> tuple[Tensor, Tensor]:
+    shape, dtype = visit.rows.points.shape[:2], visit.scale.numpy().dtype
+    mean, log_mass = np.empty((*shape, visit.columns.features.shape[2]), dtype), np.empty(shape)
+    _run("average", visit, float(np.finfo(dtype).min), mean, log_mass)
+    return torch.from_numpy(mean), torch.from_numpy(log_mass)
+
+
+def pull(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
+    points = visit.rows.points
+    drift, stretch = torch.empty_like(points), points.new_empty(points.shape[:2])
+    sums = points.new_empty(*points.shape[:2], visit.columns.features.shape[2] * sum_features)
+    _run("pull", visit, drift.numpy(), stretch.numpy(), sums.numpy())
+    return drift, stretch, sums

@@ -1,0 +1,26 @@
+"""What the surrounding torch machinery lets code do."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_concrete() -> bool:
+    """Whether code may branch on tensor values: not under compile, export or a `torch.func` transform."""
+    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def needs_graph(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    # Entering `autocast` costs as much as a small reduction, so do it only to switch it off.
+    on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if on else nullcontext()

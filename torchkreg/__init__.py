@@ -1,0 +1,15 @@
+"""Kernel regression as PyTorch layers, for data on manifolds."""
+
+from torchkreg import embeddings, functional, manifolds
+from torchkreg.bandwidths import RateRule
+from torchkreg.kernels import Kernel
+from torchkreg.smoother import ExtrinsicSmoother
+
+__all__ = [
+    "ExtrinsicSmoother",
+    "Kernel",
+    "RateRule",
+    "embeddings",
+    "functional",
+    "manifolds",
+]

@@ -1,0 +1,61 @@
+"""Bandwidths that follow from the data's own scale."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchkreg import checks
+from torchkreg.kernels import KERNELS
+from torchkreg.reduction.torch_loop import LogKernel, row_slices
+
+
+def spread(points: Tensor) -> float:
+    """The root mean square distance of points (n, D) from their mean, or 1 if they all coincide."""
+    centred = points.detach().double() - points.detach().mean(0, dtype=torch.float64)
+    return centred.norm().item() / math.sqrt(len(points)) if (points != points[0]).any() else 1.0
+
+
+def spacing(points: Tensor) -> float:
+    """A short but typical distance from one of the points (n, D) to the nearest that differs from it."""
+    scale = spread(points)
+    points = points.detach()
+    sample = points[:: math.ceil(len(points) / (256 if len(points) < 2**13 else 32))]
+    unit = points.new_full((), scale, dtype=torch.float64)
+    nearest = torch.full_like(sample[:, 0], torch.inf, dtype=torch.float64)
+    for columns in row_slices(len(points), len(sample), points.device):
+        squared = -2 * LogKernel(points[columns], unit, KERNELS["gaussian"], torch.float64)(sample)
+        nearest = nearest.minimum(squared.masked_fill_(squared < 1e-13, torch.inf).amin(1))
+    return scale * min(1.0, nearest.kthvalue(1 + len(sample) // 10).values.sqrt().item())
+
+
+def log_grid(points: Tensor, step: float) -> list[float]:
+    """Log bandwidths, `step` apart, from well over the points' spread down to well under their spacing."""
+    top = math.log(4 * spread(points))
+    return [top - k * step for k in range(1 + math.ceil((top - math.log(spacing(points) / 8)) / step))]
+
+
+@dataclass(frozen=True)
+class RateRule:
+    """The bandwidth c · n^(−1/(2γ + d)), which attains the optimal rate. Pass it as `bandwidth`.
+
+    Attributes:
+        smoothness: The Hölder exponent γ of the target.
+        dimension: The intrinsic dimension d. By default the embedding's, or else the number of columns.
+        constant: c. By default the root mean square radius of the embedded points: 1 on the unit sphere.
+    """
+
+    smoothness: float = 1.0
+    dimension: float | None = None
+    constant: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                checks.positive_number(value, name)
+
+    def __call__(self, points: Tensor, dimension: float | None = None) -> float:
+        """The bandwidth for embedded points (n, D) of the given intrinsic dimension."""
+        exponent = 2 * self.smoothness + (self.dimension or dimension or points.shape[-1])
+        return (self.constant or spread(points)) * len(points) ** (-1 / exponent)

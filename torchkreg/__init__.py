@@ -1,6 +1,6 @@
 """Kernel regression as PyTorch layers, for data on manifolds."""
 
-from torchkreg import embeddings, functional, manifolds
+from torchkreg import datasets, embeddings, functional, manifolds
 from torchkreg.bandwidths import RateRule
 from torchkreg.kernels import Kernel
 from torchkreg.smoother import ExtrinsicSmoother
@@ -9,6 +9,7 @@ __all__ = [
     "ExtrinsicSmoother",
     "Kernel",
     "RateRule",
+    "datasets",
     "embeddings",
     "functional",
     "manifolds",

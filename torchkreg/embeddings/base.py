@@ -24,6 +24,25 @@ class Embedding(nn.Module):
     intrinsic_dimension: int | None = None
 
 
+class InvalidInputError(ValueError):
+    """An input is not a point of the embedding's space. Its `args` are the embedding, row and reason."""
+
+    def __str__(self) -> str:
+        return "{} cannot embed row {}. {}".format(*self.args)
+
+
+def embed_in_chunks(embedding: nn.Module, rows: Tensor, step: int) -> Tensor:
+    """`embedding(rows)`, `step` rows at a time. An error counts its row from the first of all."""
+    parts: list[Tensor] = []
+    try:
+        for part in rows.split(step):
+            parts.append(embedding(part))
+    except InvalidInputError as error:
+        name, row, reason = error.args
+        raise InvalidInputError(name, step * len(parts) + row, reason) from None
+    return torch.cat(parts)
+
+
 def _foreign(embedding: nn.Module) -> list[nn.Module]:
     return [m for m in embedding.modules() if not isinstance(m, Embedding | nn.Sequential | nn.ModuleList)]
 

@@ -8,7 +8,7 @@ import torch
 
 from torchkreg import manifolds
 from torchkreg.manifolds import ConvergenceError, NotUniqueWarning, frechet_mean
-from torchkreg.manifolds.frechet import compiled_fields, implicit
+from torchkreg.manifolds.frechet import compiled_fields, descent, implicit
 from torchkreg.manifolds.linalg import matrix_exp
 
 from .spaces import CASES, normal, rotation, tensor
@@ -120,7 +120,7 @@ def test_circle_tie():
         assert frechet_mean(manifolds.Torus(degrees=True), [0, 180]).abs() == 90
 
 
-@pytest.mark.parametrize("name", ["sphere", "quaternions", "grassmann"])
+@pytest.mark.parametrize("name", ["sphere", "quaternions", "grassmann", "shapes-2"])
 def test_negative_weights_on_scattered_points(name):
     """Such minima often lie on a crease, where no gradient vanishes."""
     case = CASES[name]
@@ -133,6 +133,20 @@ def test_negative_weights_on_scattered_points(name):
 
     nearby = case.space.projx(best + 1e-3 * normal(30, *best.shape))
     assert (energy(nearby) >= energy(best) - 1e-5).all()
+
+
+@pytest.mark.parametrize("name", ["ball", "spd"])
+def test_means_far_outside_their_points(name, monkeypatch):
+    space, points, charts = CASES[name].space, CASES[name].points(6, spread=1.5), []
+    monkeypatch.setattr(descent, "Chart", lambda space, make=descent.Chart: charts.append(1) or make(space))
+    weights = 3 * normal(40, 6)
+    weights += (1 - weights.sum(-1, keepdim=True)) / 6
+    weights = weights[weights.abs().sum(-1) < 10]
+    best = frechet_mean(space, points, weights)
+    inside = space.dist(best, points[0]) < 10  # Beyond, a ball's margin moves the result.
+    pull = torch.einsum("bn,bn...->b...", weights, space.logmap(best[:, None], points))
+    assert charts
+    assert space.norm(best, pull)[inside].max() < 1e-5
 
 
 def test_no_convergence_is_an_error():

@@ -98,7 +98,7 @@ def corrected(manifold: geoopt.Manifold) -> Space:
 
 
 def describe(manifold: geoopt.Manifold) -> dict[str, Any]:
-    """`manifold` as plain Python values, which `torch.load(weights_only=True)` accepts and `rebuild` reads."""
+    """`manifold` as plain values, which `torch.load(weights_only=True)` accepts and `rebuild` reads."""
     space = corrected(manifold)
     if type(space) is ProductManifold:
         pairs = zip(space.manifolds, space.shapes, strict=True)
@@ -111,8 +111,8 @@ def describe(manifold: geoopt.Manifold) -> dict[str, Any]:
     kind = type(space.base if isinstance(space, Foreign) else space)
     if _SIMPLE.get(kind.__name__) is not kind:
         raise TypeError(
-            f"{kind.__module__}.{kind.__qualname__} cannot be described in plain values. The classes that can "
-            f"are ProductManifold, Scaled, {', '.join(_SIMPLE)}."
+            f"{kind.__module__}.{kind.__qualname__} cannot be described in plain values. "
+            f"The classes that can are ProductManifold, Scaled, {', '.join(_SIMPLE)}."
         )
     if kind is geoopt.BirkhoffPolytope:
         return {

@@ -9,7 +9,7 @@ from .space import Space
 
 
 class Euclidean(Space, geoopt.Euclidean):
-    """Arrays with `ndim` dimensions. Unlike geoopt's default, a point is a whole vector, not one coordinate."""
+    """Arrays with `ndim` dimensions. Unlike geoopt's default, a point is at least a whole vector."""
 
     means_agree = True
 

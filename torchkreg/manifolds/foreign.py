@@ -48,7 +48,7 @@ class Foreign(Space):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         if not self.has("logmap"):
             raise NotImplementedError(
-                f"{type(self.base).__name__} has no logmap, which the Fréchet mean needs; use the extrinsic mean"
+                f"{type(self.base).__name__} has no logmap, so it has no Fréchet mean; use the extrinsic one"
             )
         # Between equal points the chord has the right derivative, where a quotient of norms has NaN.
         same = self.total(x != y, True) == 0

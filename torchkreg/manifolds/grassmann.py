@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .linalg import (
     eigh,
-    matrix_function,
     leading_part,
+    matrix_function,
     pack_symmetric,
     pivoted_factor,
     polar,

@@ -41,7 +41,7 @@ def _turned(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
 
 
 def _volumes(x: Tensor) -> Tensor:
-    """Signed volumes (..., k) of each `dim` consecutive landmarks, which tell a shape from its mirror image."""
+    """Signed volumes (..., k) of each `dim` consecutive landmarks, which a mirror image negates."""
     return torch.linalg.det(torch.stack([x.roll(-shift, -2) for shift in range(x.shape[-1])], -2))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..tracing import without_autocast
 from .scalar import negligible, safe_sqrt
 
 # cuSOLVER's batched solver fails on some tens of thousands of matrices.
@@ -98,7 +99,7 @@ class _ByRule(torch.autograd.Function):
 
 def _apply(rule: _Rule, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The rule's value, and the detached spectrum."""
-    with torch.autocast(matrix.device.type, enabled=False):
+    with without_autocast(matrix.device):
         factors = rule.factor(matrix.detach())
         if torch.compiler.is_compiling():
             # Dynamo refuses a Function with a jvp. A compiled graph is differentiated once at most,
@@ -237,7 +238,7 @@ def leading_part(matrix: Tensor, rank: int, *, projector: bool) -> tuple[Tensor,
 
 
 def pivot(sizes: Tensor) -> Tensor:
-    """The index (..., 1) of a nearly largest entry of `sizes` (..., n), which rounding does not flip at ties."""
+    """The index (..., 1) of a nearly largest of `sizes` (..., n), which rounding cannot flip at ties."""
     preference = torch.linspace(1, 0.99, sizes.shape[-1], dtype=sizes.dtype, device=sizes.device)
     return (sizes.detach() * preference).argmax(-1, keepdim=True)
 
@@ -301,5 +302,5 @@ def polar_with_ties(matrix: Tensor, *, special: bool = False) -> tuple[Tensor, T
 
 
 def polar(matrix: Tensor, *, special: bool = False) -> Tensor:
-    """The nearest matrices (..., n, k), n ≥ k, with orthonormal columns; with `special`, the nearest rotations."""
+    """The nearest matrices (..., n, k), n ≥ k, with orthonormal columns; if `special`, rotations."""
     return polar_with_ties(matrix, special=special)[0]

@@ -6,6 +6,7 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
+from ..tracing import without_autocast
 from .catalogue import corrected
 from .space import Space, values_are_hidden, warn_not_unique
 
@@ -26,9 +27,11 @@ def checked(space: Space, points: Tensor, name: str) -> Tensor:
         if points.is_complex():
             raise ValueError(f"{name} must be real, got {points.dtype}")
         points = points.to(torch.get_default_dtype())
-    fits, reason = False, f"one point has {space.ndim} dimensions"
-    if points.ndim >= space.ndim:
-        fits, reason = space._check_shape(tuple(points.shape), name)
+    fits, reason = (
+        space._check_shape(tuple(points.shape), name)
+        if points.ndim >= space.ndim
+        else (False, f"one point has {space.ndim} dimensions")
+    )
     if not fits:
         raise ValueError(
             f"{name} has shape {tuple(points.shape)}, which does not fit the {space!r}: {reason}"
@@ -38,7 +41,7 @@ def checked(space: Space, points: Tensor, name: str) -> Tensor:
     broken = ~points.isfinite().flatten(-space.ndim).all(-1)
     if broken.any():
         raise ValueError(f"{name}: {first_row(broken)[1]} holds NaN or infinity")
-    with torch.autocast(points.device.type, enabled=False):
+    with without_autocast(points.device):
         snapped, distance, off = space.snap(points)
     if off.any():
         index, row = first_row(off)
@@ -74,7 +77,7 @@ class OutputSpace(nn.Module):
 
     def embed(self, points: Tensor) -> Tensor:
         """Equivariant Euclidean coordinates (..., E) of checked points (..., *point_shape)."""
-        with torch.autocast(points.device.type, enabled=False):
+        with without_autocast(points.device):
             return self.manifold.embed(points)
 
     def project(self, flat: Tensor, point_shape: Sequence[int], *, warn: bool = True) -> Tensor:
@@ -83,7 +86,7 @@ class OutputSpace(nn.Module):
         Where there are several, one is returned with a `NotUniqueWarning`. A search over candidates can
         pass `warn=False`, which also saves a synchronisation on CUDA.
         """
-        with torch.autocast(flat.device.type, enabled=False):
+        with without_autocast(flat.device):
             # NaN in a row must come out as NaN in that row, not as an error from a factorisation.
             poison = flat.detach().sum(-1, keepdim=True) * 0
             points, tied = self.manifold.nearest(flat.nan_to_num(0.0, 0.0, 0.0), tuple(point_shape))
@@ -93,6 +96,6 @@ class OutputSpace(nn.Module):
 
     def squared_distance(self, a: Tensor, b: Tensor) -> Tensor:
         """The squared geodesic distance (...) between points (..., *point_shape), which broadcast."""
-        with torch.autocast(a.device.type, enabled=False):
+        with without_autocast(a.device):
             dtype = torch.result_type(a, b)
             return self.manifold.dist2(a.to(dtype), b.to(dtype))

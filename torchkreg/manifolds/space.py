@@ -46,6 +46,8 @@ class Space(geoopt.Manifold):
 
     #: The mean that minimises `dist2` is the projected average of the embedding.
     means_agree = False
+    #: Some points are joined by more than one shortest geodesic.
+    has_cut_locus = True
     #: The required size of each dimension of a point; None leaves it to the data.
     sizes: tuple[int | None, ...] = ()
     #: What the error for a point off the manifold adds.

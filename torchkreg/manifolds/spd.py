@@ -46,6 +46,7 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
     `dist2` is Stein's divergence and the maps are the affine-invariant ones.
     """
 
+    has_cut_locus = False
     requirement = "Matrices must be symmetric, and every eigenvalue positive."
 
     def __init__(self, default_metric: str | SPDMetric = "AIM") -> None:

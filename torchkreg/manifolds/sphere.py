@@ -31,9 +31,13 @@ def arc_velocity(x: Tensor, y: Tensor) -> Tensor:
     """The inverse of `follow_arc`, for `y` other than the antipode of `x`."""
     difference, total = y - x, y + x
     chord, other_chord = _dot(difference, difference), _dot(total, total)
-    shorter = torch.where(chord <= other_chord, difference, total)
-    half_cosine = safe_sqrt(other_chord / 4).clamp_min(torch.finfo(x.dtype).eps)
-    return (shorter - _dot(x, shorter) * x) * (arc_ratio(chord / 4, other_chord / 4) / half_cosine)
+    acute = chord <= other_chord
+    shorter = torch.where(acute, difference, total)
+    tangent = shorter - _dot(x, shorter) * x
+    # Both forms are cos²(θ/2). The second keeps the result's length right next to the antipode.
+    half_cosine = torch.where(acute, other_chord / 4, _dot(tangent, tangent) / torch.where(acute, 1, chord))
+    half_cosine = safe_sqrt(half_cosine).clamp_min(torch.finfo(x.dtype).eps)
+    return tangent * (arc_ratio(chord / 4, other_chord / 4) / half_cosine)
 
 
 class Sphere(Space, geoopt.Sphere):

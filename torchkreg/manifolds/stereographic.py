@@ -28,7 +28,7 @@ class Stereographic(Space, geoopt.Stereographic):
     def __init__(self, k: float | Tensor = 0.0) -> None:
         geoopt.Manifold.__init__(self)
         self.register_buffer("curvature", torch.tensor(float(k), dtype=torch.float64))
-        self.means_agree = float(k) == 0
+        self.means_agree, self.has_cut_locus = float(k) == 0, float(k) > 0
 
     @property
     def k(self) -> Tensor:
@@ -67,8 +67,7 @@ class Stereographic(Space, geoopt.Stereographic):
 
     def start(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
         # Outside the light cone it is only the projection that fails; the mean is still well defined.
-        point, tied = self.nearest(flat, point_shape)
-        return point, tied & (self.k > 0)
+        return self.nearest(flat, point_shape)[0], self.no_ties(flat)
 
     def advance(self, x: Tensor, u: Tensor) -> Tensor:
         return self.expmap(x, u, project=False)

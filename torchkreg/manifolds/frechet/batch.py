@@ -32,7 +32,7 @@ class Batch:
         self.run = max(run if self.shared else self.size, 1)
 
     def blocks(self, pairs: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Blocks of about `pairs` pairs, or one row: their rows, points (1 or b, n, ...) and weights (b, n)."""
+        """Blocks of about `pairs` pairs, or one row: rows, points (1 or b, n, ...) and weights (b, n)."""
         height = max(1, pairs // self.count)
         for first in range(0, self.size, self.run):
             for start in range(first, first + self.run, height):

@@ -14,7 +14,7 @@ from .fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
 from .slope import Field, Slope
 
 # Fewer pairs than these take less time in torch than loading Numba does.
-LEAST_SPHERE_PAIRS, LEAST_SPD_PAIRS = 2**20, 2**16
+LEAST_SPHERE_PAIRS, LEAST_SPD_PAIRS = 2**18, 2**16
 _WIDEST_SPHERE = 8
 _NANOSECONDS_PER_PAIR = 5
 # A flat or concave direction gets a long step, not an infinite or uphill one.
@@ -46,9 +46,9 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
 
     spherical, projective = is_spherical(space), isinstance(space, Quaternions)
     columns = (points[0] if spherical else pack_symmetric(points[0])).mT.contiguous().numpy()
-    width, table, cuts = len(columns), weights.contiguous().numpy(), (cut * sums).numpy()
+    width, table = len(columns), weights.contiguous().numpy()
     geometry = loops.PROJECTIVE if projective else loops.SPHERE if spherical else loops.SPD
-    sum_moments = loops.compile_sum_moments()
+    sum_moments = loops.compile_sum_moments(geometry, width)
 
     def moments(frames: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         out = frames.new_zeros(len(rows), width + 2, width)
@@ -57,7 +57,7 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
         def work(ranges: Iterator[tuple[int, int]]) -> None:
             for start, stop in ranges:
                 part = [array[start:stop] for array in arrays]
-                sum_moments(geometry, columns, table, cuts, part[0], part[1], part[2], ANTIPODAL)
+                sum_moments(columns, table, sums.numpy(), cut, part[0], part[1], part[2], ANTIPODAL)
 
         share(work, len(rows), len(rows) * table.shape[1] * _NANOSECONDS_PER_PAIR)
         out /= sums[rows, None, None]

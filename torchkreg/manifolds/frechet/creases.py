@@ -1,8 +1,9 @@
-"""Minima at which no gradient vanishes.
+"""Minima at which no gradient vanishes, by a proximal bundle method.
 
 A negative weight folds the objective into a crease along its point's cut locus, and the minimum may lie in
-it. The pulls seen near x are then kept in a bundle. Their shortest mixture runs along the crease, and where
-it vanishes within a vanishing radius, x is a minimum.
+it. Each place visited gives a tangent plane of the objective. A step goes to the minimum of their upper
+envelope plus a quadratic, and so lands in the crease and runs along it. Where a mixture of planes that touch
+at x is level, x is a minimum.
 """
 
 import numpy as np
@@ -15,15 +16,14 @@ from .slope import Field
 _BUNDLE = 16
 
 
-def _shortest_mixture(gram: Tensor, usable: Tensor) -> Tensor:
-    """Convex weights (b, k), zero where not `usable`, that minimise the quadratic forms `gram` (b, k, k)."""
+def _best_mixture(gram: Tensor, costs: Tensor) -> Tensor:
+    """Convex weights λ (b, k) that minimise λ' gram λ + (1 + costs · λ)², which is the step's dual problem."""
     from scipy.optimize import nnls
 
     values, vectors = torch.linalg.eigh(gram.cpu())
-    factors = (vectors * values.clamp_min(0).sqrt()[:, None]).mT
-    # Least squares with a row of ones and non-negative unknowns has the minimiser as a multiple.
-    systems = torch.cat([factors, torch.ones_like(factors[:, :1])], 1) * usable.cpu()[:, None]
-    target = np.eye(_BUNDLE + 1)[-1]
+    factors, costs = (vectors * values.clamp_min(0).sqrt()[:, None]).mT, costs.cpu()[:, None]
+    # With a last row of ones, the non-negative least squares solution is a multiple of the minimiser.
+    systems, target = torch.cat([factors, 1 + costs, torch.ones_like(costs)], 1), np.eye(_BUNDLE + 2)[-1]
     shares = np.stack([nnls(system, target, maxiter=100 * _BUNDLE)[0] for system in systems.numpy()])
     return torch.as_tensor(shares / shares.sum(-1, keepdims=True), device=gram.device)
 
@@ -31,43 +31,48 @@ def _shortest_mixture(gram: Tensor, usable: Tensor) -> Tensor:
 def follow_creases(
     space: Space, field: Field, x: Tensor, rows: Tensor, mass: Tensor, tolerance: float, passes: int
 ) -> tuple[Tensor, Tensor]:
-    """Go on from `x` (b, *point_shape) for the field's `rows`. Returns the points and their residuals (b,)."""
+    """Go on from `x` (b, *point_shape) for the field's `rows`. Returns points and residuals (b,)."""
     result, residuals = x.clone(), torch.zeros_like(mass)
-    places = torch.arange(len(x), device=x.device)
-    energy, pull, _ = field(x, rows)
-    sites, pulls = (value[:, None].repeat_interleave(_BUNDLE, 1) for value in (x, pull))
-    radius = torch.full_like(mass, 1e-2)
+    places, length = torch.arange(len(x), device=x.device), 0.1 / mass
+    # The first slot of the bundle always belongs to x itself.
+    sites, energies, pulls = (
+        value[:, None].repeat_interleave(_BUNDLE, 1) for value in (x, *field(x, rows)[:2])
+    )
     for _ in range(passes):
-        # The first slot always belongs to x itself.
-        near = space.dist(x[:, None], sites) <= 2 * radius[:, None]
-        near[:, 0] = True
-        moved = space.transp(sites, x[:, None], pulls)
-        gram = space.inner(x[:, None, None], moved[:, :, None], moved[:, None]) / mass[:, None, None] ** 2
-        shares = _shortest_mixture(gram.nan_to_num(0.0, 0.0, 0.0), near)
+        x, noise = sites[:, 0], 1e-14 * mass * (1 + energies[:, 0].abs())
+        # How far each plane misses the objective at x. The objective is not convex, so distance counts too.
+        way = space.logmap(sites, x[:, None])
+        misses = (energies[:, :1] - energies + space.inner(sites, pulls, way)).abs() - noise[:, None]
+        misses = torch.maximum(misses, 0.1 * space.inner(sites, way)).nan_to_num(1e3)
+        moved = space.transp(sites, x[:, None], pulls).nan_to_num(0.0, 0.0, 0.0)
+        gram = space.inner(x[:, None, None], moved[:, :, None], moved[:, None])
+        shares = _best_mixture(gram / mass[:, None, None] ** 2, misses / (length * mass**2)[:, None])
         direction = space.proju(x, torch.einsum("bk,bk...->b...", shares, moved))
-        speed = space.inner(x, direction).clamp_min(1e-300).sqrt()
-        result[places], residuals[places] = x, torch.maximum(speed / mass, radius)
+        squared_speed, miss = space.inner(x, direction), (shares * misses).sum(-1)
+        result[places], residuals[places] = x, torch.maximum(squared_speed / mass**2, miss / mass).sqrt()
         going = (residuals[places] > tolerance).nonzero()[:, 0]
         if len(going) == 0:
             break
-        places, rows, x, energy, sites, pulls, radius, mass, shares, direction, speed = (
-            value[going]
-            for value in (places, rows, x, energy, sites, pulls, radius, mass, shares, direction, speed)
+        promise = length * squared_speed + miss
+        state = places, rows, mass, length, sites, energies, pulls, shares, direction, promise, noise
+        places, rows, mass, length, sites, energies, pulls, shares, direction, promise, noise = (
+            value[going] for value in state
         )
-        trial = space.advance(x, space.kept(radius / speed, True) * direction)
+        trial = space.advance(sites[:, 0], space.kept(length, True) * direction)
         found = field(trial, rows)
-        gain = energy - found.energy
-        downhill = space.inner(trial, found.pull, space.transp(x, trial, direction)) >= 0.1 * speed**2
-        noise = 1e-14 * mass * (1 + energy.abs())
-        accepted = (gain >= 0.1 * radius * speed + noise) | (downhill & (gain >= -noise))
+        gain = energies[:, 0] - found.energy
+        accepted = gain >= 0.1 * promise - noise
 
-        # The least used slot takes whichever of x and the trial does not become the new x.
-        every, spare = torch.arange(len(x), device=x.device), shares[:, 1:].argmin(-1) + 1
-        take = space.kept(accepted, True)
-        for bundle, new in ((sites, trial), (pulls, found.pull)):
-            old = bundle[:, 0].clone()
-            bundle[every, spare], bundle[:, 0] = torch.where(take, old, new), torch.where(take, new, old)
-        x, energy = sites[:, 0].clone(), torch.where(accepted, found.energy, energy)
-        too_wide = (speed <= radius * mass) | (downhill & ~accepted)
-        radius = (radius * torch.where(too_wide, 0.2, torch.where(accepted, 1.5, 1))).clamp(tolerance, 1)
+        # The slots move up by one, dropping the oldest that is unused; the trial enters first or second.
+        age = torch.arange(_BUNDLE, device=x.device)
+        dropped = (shares[:, 1:] - 1e-15 * age[1:]).argmin(-1, keepdim=True) + 1
+        order = torch.where(age <= dropped, age - 1, age)
+        order[:, 0], order[:, 1] = torch.where(accepted, _BUNDLE, 0), torch.where(accepted, 0, _BUNDLE)
+        every = torch.arange(len(rows), device=x.device)[:, None]
+        sites, energies, pulls = (
+            torch.cat([bundle, new[:, None]], 1)[every, order]
+            for bundle, new in ((sites, trial), (energies, found.energy), (pulls, found.pull))
+        )
+        change = torch.where(gain >= 0.5 * promise, 2, torch.where(accepted, 1, 0.85))
+        length = (length * change).clamp(1e-3 / mass, 100 / mass)
     return result, residuals

@@ -1,15 +1,17 @@
 """Riemannian descent on many means at once, each with its own step length and its own end."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..space import Space
+from .chart import Chart
 from .creases import follow_creases
 from .slope import Field
 
-# A row that needs more passes is held back by rounding or by a crease.
+# A row that needs more passes is held back by rounding, a crease or a winding valley.
 _PATIENCE = 80
 
 
@@ -32,39 +34,54 @@ class Stopping(NamedTuple):
 
 
 def descend(
-    space: Space, field: Field, start: Tensor, mass: Tensor, stopping: Stopping
+    space: Space,
+    field: Field,
+    start: Tensor,
+    anchors: Callable[[Tensor], Tensor],
+    mass: Tensor,
+    stopping: Stopping,
 ) -> tuple[Tensor, Tensor]:
-    """Minimise from `start` (b, *point_shape). Returns the points and their residuals, in units of `mass` (b,)."""
+    """Minimise from `start` (b, *point_shape). Returns points, and residuals in units of `mass` (b,).
+
+    `anchors` gives, for some of the rows, one of the points that carry their weight.
+    """
     passes = min(_PATIENCE, stopping.max_iterations)
-    x, residuals = _secant_steps(space, field, start, mass, stopping.tolerance, passes)
-    stalled = (residuals > stopping.eased).nonzero()[:, 0]
-    if len(stalled) and passes < stopping.max_iterations:
-        x[stalled], residuals[stalled] = follow_creases(
-            space, field, x[stalled], stalled, mass[stalled], stopping.eased, stopping.max_iterations - passes
+    rows = torch.arange(len(start), device=start.device)
+    x, residuals = _secant_steps(space, field, start, rows, mass, stopping.tolerance, passes)
+    rows, passes = rows[residuals > stopping.eased], stopping.max_iterations - passes
+    if len(rows) == 0 or passes == 0:
+        return x, residuals
+    if space.has_cut_locus:
+        x[rows], residuals[rows] = follow_creases(
+            space, field, x[rows], rows, mass[rows], stopping.eased, passes
         )
+        return x, residuals
+    chart, rest = Chart(space), (rows, mass[rows], stopping.eased, (passes + 1) // 2)
+    pairs = _secant_steps(chart, chart.field(field), chart.enter(anchors(rows), x[rows]), *rest)[0]
+    x[rows], residuals[rows] = _secant_steps(space, field, chart.leave(pairs), *rest)
     return x, residuals
 
 
 def _secant_steps(
-    space: Space, field: Field, x: Tensor, mass: Tensor, tolerance: float, passes: int
+    space: Space | Chart, field: Field, x: Tensor, rows: Tensor, mass: Tensor, tolerance: float, passes: int
 ) -> tuple[Tensor, Tensor]:
-    """Barzilai and Borwein's step lengths: unit steps diverge on widely spread points in negative curvature."""
+    """Barzilai-Borwein steps: unit steps diverge on widely spread points in negative curvature."""
 
     def norm(x: Tensor, u: Tensor) -> Tensor:
         return space.inner(x, u).clamp_min(0).sqrt()
 
     result, residuals = x.clone(), torch.zeros_like(mass)
-    rows = torch.arange(len(x), device=x.device)
+    places = torch.arange(len(x), device=x.device)
     energy, pull, step = field(x, rows)
     length, reach = torch.ones_like(mass), torch.ones_like(mass)
     for done in range(1, max(passes, 1) + 1):
         residual, speed = norm(x, pull) / mass, norm(x, step)
-        result[rows], residuals[rows] = x, residual
+        result[places], residuals[places] = x, residual
         going = ((residual > tolerance) & (length * speed > 1e-4 * tolerance)).nonzero()[:, 0]
         if len(going) == 0 or done >= passes:
             break
-        rows, x, energy, pull, step, speed, length, reach, mass = (
-            value[going] for value in (rows, x, energy, pull, step, speed, length, reach, mass)
+        places, rows, x, energy, pull, step, speed, length, reach, mass = (
+            value[going] for value in (places, rows, x, energy, pull, step, speed, length, reach, mass)
         )
         length = torch.minimum(length, reach / speed)
         trial = space.advance(x, space.kept(length, True) * step)

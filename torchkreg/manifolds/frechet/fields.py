@@ -10,8 +10,9 @@ from ..spd import SymmetricPositiveDefinite, coloured, whitened
 from ..sphere import Sphere
 from .slope import Field, Slope
 
-# Nearer to the antipode than this, in 1 + cos θ, an inner product no longer gives the direction.
-ANTIPODAL = 1e-5
+# An inner product gives log p with an error of ε / (1 + cos θ). That matters once 1 + cos θ is no more than
+# this times the point's weight.
+ANTIPODAL = 1e-4
 
 
 def pruned(points: Tensor, weights: Tensor, cut: float) -> tuple[Tensor, Tensor]:
@@ -41,7 +42,7 @@ def slope_on_sphere(space: Space, x: Tensor, points: Tensor, weights: Tensor) ->
     signed, factor = weights, 1.0
     if isinstance(space, Quaternions):
         signed, cosines, factor = torch.where(cosines < 0, -weights, weights), cosines.abs(), 4.0
-    elif cosines.min() < ANTIPODAL - 1:
+    elif cosines.min() < ANTIPODAL - 1 and (cosines + 1 <= ANTIPODAL * weights.abs()).any():
         return slope_by_maps(space, x, points, weights)
     angles = cosines.clamp_(max=1 - 1e-16).acos_()
     pull = space.proju(x, torch.einsum("bn,bnd->bd", signed * angles / angles.sin(), points))

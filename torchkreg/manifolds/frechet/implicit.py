@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..output import first_row
 from ..space import Space
 from .batch import Batch
+from .chart import lowered
 from .compiled_fields import compiled_field, is_worth_compiling
 from .descent import ConvergenceError, Stopping, descend
 from .fields import is_spherical, pruned, torch_field
@@ -45,7 +47,13 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
         field = (compiled_field if compiled else torch_field)(
             space, points, weights, sums, _cut(stopping, batch.count)
         )
-        means[rows], residuals[rows] = descend(space, field, start, mass, stopping)
+        anchors = partial(_heaviest, points, weights)
+        try:
+            means[rows], residuals[rows] = descend(space, field, start, anchors, mass, stopping)
+        except torch.linalg.LinAlgError as error:
+            raise ConvergenceError(
+                f"The Fréchet mean on the {space!r} is too near singular for float64. Use the extrinsic mean."
+            ) from error
     failed = ~(residuals <= stopping.eased)
     if failed.any():
         index, row = first_row(failed)
@@ -55,6 +63,10 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
             f"{stopping.max_iterations}. Raise either, or use the extrinsic mean."
         )
     return means, ties
+
+
+def _heaviest(points: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
+    return points[rows % len(points), weights[rows].argmax(-1)]
 
 
 def _average(embedded: Tensor, weights: Tensor, sums: Tensor) -> Tensor:
@@ -98,15 +110,14 @@ def _block_gradients(
     sums = weights.sum(-1, keepdim=True).double()
     shares = weights / sums
     near = pruned(points, shares, _cut(stopping, shares.shape[-1]))
-    pull, through_mean = torch.func.vjp(lambda x: total_pull(x, *near), x)[:2]
-    lower = torch.func.grad(lambda u, v: space.inner(x, u, v).sum())
+    through_mean = torch.func.vjp(lambda x: total_pull(x, *near), x)[1]
 
     def hessian(v: Tensor) -> Tensor:
-        return -space.egrad2rgrad(x, through_mean(lower(pull, v))[0])
+        return -space.egrad2rgrad(x, through_mean(lowered(space, x, v))[0])
 
     adjoint = _conjugate_gradients(space, x, hessian, space.egrad2rgrad(x, gradient), stopping)
     through_inputs = torch.func.vjp(lambda *inputs: total_pull(x, *inputs), points, shares)[1]
-    to_points, to_shares = through_inputs(lower(pull, adjoint))
+    to_points, to_shares = through_inputs(lowered(space, x, adjoint))
     return to_points, to_shares / sums
 
 

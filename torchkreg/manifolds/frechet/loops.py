@@ -1,6 +1,6 @@
 """Numba loops that sum the logarithms of many points, and their second moments.
 
-The points that matter to a row are gathered into a buffer, a few vectors at a time. The formulas then use only
+The points that matter to a row are gathered into a buffer, a few vectors at a time. The formulas use only
 arithmetic, square roots and logarithms, and no branch, so each lane can hold one point.
 """
 
@@ -30,12 +30,18 @@ _VECTORS = 16
 _ROOT_TWO = math.sqrt(2)
 
 # φ / sin φ on [0, π/2] as a polynomial in 2 cos φ - 1, highest power first. Its error is below 1e-14.
+_NODES = np.polynomial.chebyshev.chebpts1(18)
 _ARC_RATIO = np.polynomial.chebyshev.cheb2poly(
-    np.polynomial.chebyshev.chebinterpolate(lambda t: 1 / np.sinc(np.arccos((t + 1) / 2) / np.pi), 17)
+    np.polynomial.chebyshev.chebfit(_NODES, 1 / np.sinc(np.arccos((_NODES + 1) / 2) / np.pi), 17)
 )[::-1].copy()
 
 # These never allocate, so they can do without the reference counts that every call would update.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
+_OPTIONS: dict[str, Any] = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "forceinline": True,
+}
 _compiled = numba.njit(**_OPTIONS)
 
 
@@ -45,23 +51,23 @@ def _add(totals: NDArray, line: int, value: Vector) -> None:
 
 
 @_compiled
-def _combination(points: NDArray, vector: int, table: NDArray, row: int) -> Vector:
+def _combination(points: NDArray, vector: int, table: NDArray, row: int, width: int) -> Vector:
     """The coordinates of the points in one `vector`, combined by a `row` of the `table`."""
     total = full(points, 0.0)
-    for line in range(table.shape[1]):
+    for line in range(width):
         total = total + spread(table, row, line) * load(points, line * _VECTORS + vector)
     return total
 
 
 @_compiled
 def _sphere_logs(
-    points: NDArray, vector: int, x: NDArray, projective: bool, antipodal: float, logs: NDArray
+    points: NDArray, vector: int, x: NDArray, width: int, projective: bool, margin: Vector, logs: NDArray
 ) -> tuple[Vector, Vector, Vector]:
     """Writes the logarithms at `x`. Returns θ² (NaN near the antipode), θ cot θ and (1 - θ cot θ) / θ².
 
     The Hessian is θ cot θ across the arc and 1 along it, and the logarithm's square carries the difference.
     """
-    signed = _combination(points, vector, x, 0)
+    signed = _combination(points, vector, x, 0, width)
     sign = where(signed < 0, -1.0 if projective else 1.0, full(points, 1.0))
     cosine = sign * signed
     half_cosine = sqrt(0.5 + 0.5 * cosine)
@@ -69,13 +75,13 @@ def _sphere_logs(
     for index in range(len(_ARC_RATIO)):
         half_ratio = half_ratio * t + _ARC_RATIO[index]
     ratio, squared = half_ratio / half_cosine, 2 * (1 - cosine) * half_ratio * half_ratio
-    for line in range(x.shape[1]):
+    for line in range(width):
         store(
             logs, line, sign * ratio * (load(points, line * _VECTORS + vector) - signed * spread(x, 0, line))
         )
     across = ratio * cosine
     along = where(squared > 1e-6, (1 - across) / squared, 1 / 3)
-    return where(cosine > antipodal - 1, squared, math.nan), across, along
+    return where(cosine + 1 > margin, squared, math.nan), across, along
 
 
 @_compiled
@@ -90,13 +96,13 @@ def _eigenvalues(
         2 * variance * width
     )
     lowest_apart = skew < 0
-    # The root of 4t³ - 3t = |skew| near 1 belongs to the eigenvalue that stands apart, and is well conditioned.
+    # The root of 4t³ - 3t = |skew| near 1 is well conditioned, and gives the eigenvalue that stands apart.
     size = where(lowest_apart, -skew, skew)
     root = 0.86609 + size * (0.16521 + size * (-0.04064 + size * 0.00937))
     for _ in range(2):
         root = (8 * root * root * root + size) / (12 * root * root - 3)
     apart = 1 + 2 * width * where(lowest_apart, -root, root)
-    # The other two follow from the trace and from a determinant by elimination, which keeps small ones accurate.
+    # The others follow from the trace and the determinant. Elimination keeps small ones accurate.
     minor, mixed = xx * yy - xy * xy, xx * yz - xy * xz
     product = (minor * (xx * zz - xz * xz) - mixed * mixed) / (xx * apart)
     half_sum = (3 - apart) * 0.5
@@ -114,7 +120,7 @@ def _eigenvalues(
 def _spd_logs(points: NDArray, vector: int, whitening: NDArray, logs: NDArray) -> None:
     """log Z is the quadratic in Z that interpolates log at its eigenvalues, so no eigenvector is needed."""
     for line in range(6):
-        store(logs, line, _combination(points, vector, whitening, line))
+        store(logs, line, _combination(points, vector, whitening, line, 6))
     size = (load(logs, 0) + load(logs, 3) + load(logs, 5)) * (1 / 3)
     diagonal = 1 / size
     off = diagonal * (1 / _ROOT_TWO)
@@ -166,6 +172,7 @@ def _gather(source: NDArray, chosen: NDArray, out: NDArray, padding: float) -> N
 @_compiled
 def _sum_row(
     geometry: int,
+    width: int,
     columns: NDArray,
     weights: NDArray,
     kept: NDArray,
@@ -173,7 +180,7 @@ def _sum_row(
     antipodal: float,
     scratch: tuple[NDArray, NDArray, NDArray],
 ) -> None:
-    (points, logs, totals), width = scratch, len(columns)
+    points, logs, totals = scratch
     for start in range(0, len(kept), _VECTORS * _LANES):
         chosen = kept[start : start + _VECTORS * _LANES]
         # Spare lanes repeat a real point, with no weight.
@@ -186,8 +193,9 @@ def _sum_row(
                 _spd_logs(points, vector, frame, logs)
                 _add_moments(logs, width, weight, weight, totals)
             else:
+                margin = antipodal * where(weight < 0, -weight, weight)
                 squared, across, along = _sphere_logs(
-                    points, vector, frame, geometry == PROJECTIVE, antipodal, logs
+                    points, vector, frame, width, geometry == PROJECTIVE, margin, logs
                 )
                 _add_moments(logs, width, weight, weight * along, totals)
                 _add(totals, width * (width + 1), weight * squared)
@@ -195,35 +203,35 @@ def _sum_row(
 
 
 @cache
-def compile_sum_moments() -> Callable[..., None]:
-    """The loop over rows. It compiles on first use, and is then cached on disk."""
+def compile_sum_moments(geometry: int, width: int) -> Callable[..., None]:
+    """The loop over rows, unrolled for `width` coordinates. It compiles on first use, into a disk cache."""
     # Numba notices edits only to this file, but it keys the cache on what a function closes over.
     lanes_version = hashlib.sha256(inspect.getsource(lanes).encode()).hexdigest()
 
     @numba.njit(nogil=True, cache=True, error_model="numpy")
     def sum_moments(
-        geometry: int,
         columns: NDArray,
         weights: NDArray,
-        cuts: NDArray,
+        sums: NDArray,
+        cut: float,
         frames: NDArray,
         rows: NDArray,
         out: NDArray,
-        antipodal: float,
+        margin: float,
     ) -> None:
         """Write to `out` (b, (d + 2) d) the lower triangle of the second moment, the sum and two scalars.
 
         `columns` (d, n) holds the points, and `frames` the mean (b, 1, d) or its whitening (b, 6, 6) for each
-        of `rows` (b,). Weights no larger than a row's cut are skipped.
+        of `rows` (b,). Weights no larger than `cut` times their row's sum are skipped.
         """
         _ = lanes_version
-        width = len(columns)
         kept, totals = np.empty(weights.shape[1], np.uint32), np.empty((out.shape[1], _LANES))
         scratch = np.empty((width + 1, _VECTORS * _LANES)), np.empty((width, _LANES)), totals
         for index, row in enumerate(rows):
             totals.fill(0.0)
-            found = _list_kept(weights[row], cuts[row], kept)
-            _sum_row(geometry, columns, weights[row], kept[:found], frames[index], antipodal, scratch)
+            found = _list_kept(weights[row], cut * sums[row], kept)
+            antipodal = margin / sums[row]
+            _sum_row(geometry, width, columns, weights[row], kept[:found], frames[index], antipodal, scratch)
             for line in range(len(totals)):
                 out[index, line] = totals[line].sum()
 

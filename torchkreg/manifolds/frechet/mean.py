@@ -7,6 +7,7 @@ import geoopt
 import torch
 from torch import Tensor
 
+from ...tracing import without_autocast
 from ..catalogue import corrected
 from ..lorentz import Lorentz
 from ..output import checked, first_row
@@ -16,7 +17,7 @@ from ..rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
 from ..scaled import Scaled
 from ..space import Space, values_are_hidden, warn_not_unique
 from ..sphere import Sphere
-from ..stereographic import PoincareBall
+from ..stereographic import PoincareBall, Stereographic
 from ..torus import Torus
 from .circle import circle_mean
 from .descent import Stopping
@@ -54,12 +55,12 @@ def frechet_mean(
         raise RuntimeError("frechet_mean cannot run under vmap; give it leading batch dimensions instead")
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"tolerance must be positive, got {tolerance}")
-    space = manifold if isinstance(manifold, Space) else corrected(manifold)
     points = torch.as_tensor(points)
+    space = manifold if isinstance(manifold, Space) else corrected(manifold).to(points.device)
     scalars = points.ndim == 1 and space.check_point(points[:, None])
     points = checked(space, points[:, None] if scalars else points, "points")
     weights = _checked_weights(weights, points, space.ndim)
-    with torch.autocast(points.device.type, enabled=False):
+    with without_autocast(points.device):
         mean, tied = _mean(space, points, weights, Stopping.choose(tolerance, max_iterations, points.dtype))
     warn_not_unique(tied, space)
     return mean[..., 0] if scalars else mean
@@ -112,9 +113,14 @@ def _mean(space: Space, points: Tensor, weights: Tensor, stopping: Stopping) -> 
     elif isinstance(space, Rotations) and space.n == 3:
         mean, tied = iterated_mean(Quaternions(), matrix_to_quaternion(wide), weights, stopping)
         mean = quaternion_to_matrix(mean)
+    elif isinstance(space, Stereographic) and space.k > 0:
+        # On the sphere itself, no step can run into the chart's pole.
+        stretch = torch.cat([wide.new_ones(1), space.k.sqrt().to(wide).expand(wide.shape[-1])])
+        mean, tied = _mean(Sphere(), space.embed(wide) * stretch, weights, stopping)
+        mean = space.nearest(mean / stretch, wide.shape[-1:])[0]
     elif isinstance(space, Lorentz):
         # Far from the origin, the ball's coordinates lose half as many digits as the hyperboloid's.
-        ball, radius = PoincareBall(1 / space.k), space.k.sqrt()
+        ball, radius = PoincareBall(1 / space.k).to(wide.device), space.k.sqrt()
         inside = radius * wide[..., 1:] / (radius + space.projx(wide)[..., :1])
         mean, tied = iterated_mean(ball, inside, weights, stopping)
         mean = space.projx(ball.embed(mean))

@@ -38,7 +38,7 @@ def _first(wrong: Tensor, leading: int) -> str:
 
 def require_finite(tensor: Tensor, name: str, leading: int = 1) -> None:
     """`leading` counts the batch dimensions and the rows."""
-    if not math.isfinite(tensor.detach().sum()) and (wrong := ~tensor.isfinite()).any():
+    if not math.isfinite(tensor.sum().item()) and (wrong := ~tensor.isfinite()).any():
         raise ValueError(f"{name} has a NaN or infinite value in {_first(wrong, leading)}")
 
 
@@ -104,6 +104,11 @@ def as_groups(groups: Any, name: str) -> Tensor:
             raise ValueError(f"{name} has a missing value in row {row}")
         codes.append(ids.setdefault(label, len(ids)))
     return torch.tensor(codes, dtype=torch.int64).view(labels.shape)
+
+
+def cast(tensor: Tensor, target: torch.dtype | torch.device) -> Tensor:
+    """`tensor.to(target)`, without the microseconds that it takes to do nothing."""
+    return tensor if target in (tensor.dtype, tensor.device) else tensor.to(target)
 
 
 def precision(*tensors: Tensor) -> torch.dtype:

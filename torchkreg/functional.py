@@ -8,7 +8,7 @@ from torch import Tensor
 from torchkreg import checks
 from torchkreg.kernels import KernelLike, as_kernel
 from torchkreg.reduction import Support
-from torchkreg.reduction.torch_loop import LogKernel, map_rows
+from torchkreg.reduction.torch_loop import LogKernel
 from torchkreg.tracing import is_concrete, without_autocast
 
 __all__ = ["KernelAverage", "kernel_average", "kernel_matrix"]
@@ -94,14 +94,7 @@ def kernel_matrix(
     """K between `query` (..., m, D) and `points` (..., n, D), as a differentiable float64 (..., m, n)."""
     bandwidth = _checked(query, points, bandwidth, validate and is_concrete())
     with without_autocast(query.device):
-        log_kernel = LogKernel(points, bandwidth, as_kernel(kernel), torch.float64)
-        return map_rows(
-            lambda rows: (log_kernel(query[..., rows, :]).exp_(),),
-            query.shape[-2],
-            log_kernel.elements_per_query,
-            query.device,
-            dim=-2,
-        )[0]
+        return LogKernel(points, bandwidth, as_kernel(kernel), torch.float64).in_tiles(query).exp_()
 
 
 def _checked(query: Tensor, points: Tensor, bandwidth: float | Tensor, validate: bool) -> Tensor:

@@ -19,6 +19,7 @@ from torchkreg.stored import StoredModule
 from torchkreg.tracing import is_concrete, needs_graph, without_autocast
 
 CHUNK_ELEMENTS = 2**24  # Numbers that `predict` holds for one chunk of queries.
+KEPT_ELEMENTS = 2**10  # A plain support smaller than this is quicker to rebuild than to check.
 EMBEDDING_ROWS = 2**13  # Rows embedded at a time without a graph, which bounds a network's activations.
 
 
@@ -63,6 +64,7 @@ class KernelLayer(StoredModule):
             self.bandwidth = bandwidth
         self.columns: list[str] | None = None
         self.validate = True
+        self._fitting = False
         self.loop: str | None = None
         self._kept: tuple[Fingerprint, Support] | None = None
 
@@ -119,7 +121,9 @@ class KernelLayer(StoredModule):
             if self.tunes_bandwidth and self.bandwidth_rule is not None:
                 dimension = declared(self.embedding, "intrinsic_dimension")
                 self._use_log_bandwidth(math.log(self.bandwidth_rule(support.points, dimension)))
+            self._fitting = True
             self._tune()
+            self._fitting = False
         return self
 
     def forward(
@@ -148,7 +152,7 @@ class KernelLayer(StoredModule):
             self._require_bandwidth()
             x, y, leading = self._as_support(x, y, batched=True)
             rows, input_shape, shape = x.shape[:leading], x.shape[leading:], y.shape[leading:]
-            query = _shaped(checks.as_tensor(query, "query").to(x.device), input_shape)
+            query = _shaped(checks.cast(checks.as_tensor(query, "query"), x.device), input_shape)
             checks.require_batches(query.shape[: -1 - len(input_shape)], rows[:-1], "x")
             weights, groups = (
                 self._as_weights(sample_weight, rows, x.device),
@@ -193,6 +197,11 @@ class KernelLayer(StoredModule):
     def _checks_values(self) -> bool:
         return self.validate and is_concrete()
 
+    @property
+    def _warns(self) -> bool:
+        """Candidates that a search tries and rejects are not the user's concern."""
+        return self.validate and not self._fitting
+
     def _require_bandwidth(self) -> None:
         if not self.has_bandwidth:
             raise RuntimeError(
@@ -222,8 +231,8 @@ class KernelLayer(StoredModule):
         checks.require_rows(x, "x")
         checks.require_rows(y, "y")
         x = x.unsqueeze(-1) if x.ndim == 1 else x
-        x = x.to(self.device) if x.is_cpu else x
-        y = y.to(x.device)
+        x = checks.cast(x, self.device) if x.is_cpu else x
+        y = checks.cast(y, x.device)
         leading = self._leading(x, y) if batched else 1
         if x.shape[:leading] != y.shape[:leading]:
             raise ValueError(
@@ -272,9 +281,9 @@ class KernelLayer(StoredModule):
 
     def _embed(self, inputs: Tensor, leading: int, name: str) -> Tensor:
         """Points (*leading dimensions, D). The embedding always sees a plain batch of rows."""
-        points = inputs.to(input_dtype(self.embedding, inputs))
+        points = checks.cast(inputs, input_dtype(self.embedding, inputs))
         if self.embedding is None:
-            return points.flatten(leading)
+            return points if points.ndim == leading + 1 else points.flatten(leading)
         rows = points.reshape(math.prod(inputs.shape[:leading]), *inputs.shape[leading:])
         if not torch.is_grad_enabled() and is_concrete() and len(rows) > 64 and is_repeatable(self.embedding):
             step = max(1, min(EMBEDDING_ROWS, CHUNK_ELEMENTS // 4 // rows[0].numel()))
@@ -300,8 +309,8 @@ class KernelLayer(StoredModule):
     def _targets(self, values: Tensor, shape: torch.Size) -> Tensor:
         """The inverse of `_values`, for combinations (..., m, C) of its rows."""
         if self.output is not None:
-            return self.output.project(values, shape)
-        return values.reshape((*values.shape[:-1], *shape))
+            return self.output.project(values, shape, warn=self._warns)
+        return values.unflatten(-1, shape) if shape else values.squeeze(-1)
 
     def _support(
         self,
@@ -313,15 +322,15 @@ class KernelLayer(StoredModule):
     ) -> Support:
         dtype = checks.precision(points, targets)
         with without_autocast(points.device):
-            values = self._values(targets.to(dtype), points.ndim - 1)
-        return Support(points.to(dtype), values, weights, groups, loop=self.loop, kept=kept)
+            values = self._values(checks.cast(targets, dtype), points.ndim - 1)
+        return Support(checks.cast(points, dtype), values, weights, groups, loop=self.loop, kept=kept)
 
     def _stored_support(self) -> Support:
         """The stored support under the current embedding. It is reused while provably current."""
         if not self.is_fitted:
             raise RuntimeError(f"this {type(self).__name__} has no support: call fit(x, y), or pass x and y")
-        inputs, targets, weights, groups = stored = [self._buffers[name] for name in KernelLayer.FITTED]
-        assert inputs is not None and targets is not None
+        stored = self.support_inputs, self.support_targets, self.support_weights, self.support_groups
+        inputs, targets, weights, groups = stored
 
         def build(kept: bool) -> Support:
             ids = torch.arange(len(inputs), device=inputs.device) if groups is None else groups
@@ -329,6 +338,8 @@ class KernelLayer(StoredModule):
 
         # Comparing fingerprints would make a GPU wait, which `validate = False` asks us not to do.
         if not (is_concrete() and (self.validate or inputs.is_cpu) and is_repeatable(self.embedding)):
+            return build(False)
+        if self.embedding is None and inputs.numel() < KEPT_ELEMENTS and self.output is None:
             return build(False)
         if needs_graph(*stored, *([] if self.embedding is None else self.embedding.parameters())):
             return build(False)
@@ -343,7 +354,6 @@ class KernelLayer(StoredModule):
     ) -> Tensor:
         if self._checks_values:
             checks.require_finite(query, "query", leading)
-            checks.positive_number(self.log_bandwidth.detach().exp(), "bandwidth")
         query_groups = _as_ids(query_groups, "query_groups", query.shape[:leading], query.device)
         if leading == 0:
             return self._evaluate(
@@ -353,7 +363,7 @@ class KernelLayer(StoredModule):
         if points.dtype == torch.float64 != support.points.dtype:
             support = support.double()
         with without_autocast(points.device):
-            return self._estimate(points.to(support.points.dtype), support, query_groups, shape)
+            return self._estimate(checks.cast(points, support.points.dtype), support, query_groups, shape)
 
     # ---- Saving
 

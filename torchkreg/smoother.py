@@ -8,7 +8,7 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks, search
+from torchkreg import search
 from torchkreg.bandwidths import RateRule, log_grid
 from torchkreg.kernels import KernelLike
 from torchkreg.layer import KernelLayer
@@ -85,11 +85,8 @@ class ExtrinsicSmoother(KernelLayer):
         shape: torch.Size,
         bandwidth: Tensor,
     ) -> Tensor:
-        mean, log_mass = support.average(
-            query, bandwidth.to(query.device, torch.float64), self.kernel, query_groups
-        )
-        if query_groups is not None:
-            mean = checks.with_support(mean, log_mass, self._checks_values)
+        bandwidth = bandwidth.to(query.device, torch.float64)
+        mean = support.mean(query, bandwidth, self.kernel, query_groups, self._checks_values)
         return self._targets(mean, shape)
 
     def _tune(self) -> None:

@@ -128,7 +128,7 @@ class Reduction:
         mean, log_mass = reduce(self.layout.dtype, None)
         if (far := self._far(log_mass)) is not None:
             mean, log_mass = reduce(torch.float64, far)
-        return mean + support.origin, log_mass + self.layout.heaviest
+        return torch.addcdiv(support.origin, mean, support.unit), log_mass + self.layout.heaviest
 
     def backward(
         self,
@@ -160,7 +160,7 @@ class Reduction:
         for dtype, chosen in selections:
             index, count = self._select(chosen)
             visit = self._pass(dtype, u, offsets, index, count)
-            v = torch.nn.functional.pad(visit.columns.features, (0, 1), value=1)
+            v = torch.nn.functional.pad(visit.columns.features / support.unit, (0, 1), value=1)
             visit = replace(visit, columns=replace(visit.columns, features=v), row_levels=visit.rows.offsets)
             if to_query:
                 drift, stretch, _ = self.loop.pull(visit, False)

@@ -16,6 +16,12 @@ from torchkreg.reduction.plan import Tree
 Columns = tuple[Side, Tree | None, Tensor | None]  # with a plan, also its tree and node levels
 
 
+def _unit(largest: Tensor) -> Tensor:
+    """The power of two that brings `largest` near 1."""
+    limit = 126 if largest.dtype == torch.float32 else 1000
+    return torch.ldexp(torch.ones_like(largest), -torch.frexp(largest).exponent.clamp(-limit, limit))
+
+
 class Layout:
     """What depends on the points (B, n, D), log weights and groups, but not on values or bandwidth.
 
@@ -27,9 +33,8 @@ class Layout:
     ) -> None:
         self.points, self.groups, self.kept, self.dtype = points.detach(), groups, kept, points.dtype
         # Scaling by a power of two is exact, and keeps squared distances inside the float range.
-        flat, limit = self.points.flatten(1), 126 if self.dtype == torch.float32 else 1000
-        largest = torch.maximum(flat.amax(1), -flat.amin(1))
-        self.unit = torch.exp2(-torch.frexp(largest).exponent.clamp(-limit, limit).double())
+        flat = self.points.flatten(1)
+        self.unit = _unit(torch.maximum(flat.amax(1), -flat.amin(1))).double()
         if log_weights is None:
             self.heaviest, self.offsets = self.unit.new_zeros(1, 1), self.points.new_zeros(points.shape[:2])
         else:
@@ -88,12 +93,13 @@ class Prepared:
         # keeps small non-negative means, such as class probabilities, accurate in relative terms.
         low, high = self.values.amin(1, keepdim=True), self.values.amax(1, keepdim=True)
         self.origin = low.clamp_min(0) + high.clamp_max(0)
+        self.unit = _unit(torch.maximum(high - self.origin, self.origin - low))
         self._columns: dict[tuple[torch.dtype, bool], Columns] = {}
 
     def columns(self, dtype: torch.dtype, planned: bool) -> Columns:
         if (dtype, planned) not in self._columns:
             side, tree, levels = self.layout.columns(dtype, planned)
-            values = self.values.to(dtype) - self.origin
+            values = (self.values.to(dtype) - self.origin).mul_(self.unit)
             values = values.contiguous() if tree is None else take_rows(values, tree.order[None])
             self._columns[dtype, planned] = replace(side, features=values), tree, levels
         return self._columns[dtype, planned]

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from copy import copy
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchkreg import checks
 from torchkreg.kernels import Kernel, is_built_in
 from torchkreg.reduction import autograd, torch_loop
 from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph, without_autocast
+
+T = TypeVar("T")
 
 
 class Support:
@@ -44,23 +46,80 @@ class Support:
             )
         self._layouts: list[Layout] = []  # at most one, shared with the copies that `with_values` makes
         self._prepared: Prepared | None = None
-        self._double: Support | None = None
+        self._derived: dict[str, Any] = {}
 
     def with_values(self, values: Tensor) -> Self:
         """The same points and plan, with other values."""
         other = copy(self)
-        other.values, other._prepared, other._double = values, None, None
+        other.values, other._prepared, other._derived = values, None, {}
         return other
 
+    def derived(self, name: str, make: Callable[[], T]) -> T:
+        """`make()`, which depends on this support alone. A kept support computes it once."""
+        if not (self.kept and is_concrete()):
+            return make()
+        if name not in self._derived:
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):  # It must also serve calls that record a graph.
+                self._derived[name] = make()
+        return self._derived[name]
+
     def double(self) -> "Support":
-        """The same support in float64. A kept support keeps this one too."""
+        """The same support in float64."""
         if self.points.dtype == torch.float64:
             return self
-        if self._double is None or needs_graph(self.points, self.values, self.weights):
-            with torch.inference_mode(False) if self.kept else nullcontext():
-                wide = self.points.double(), self.values.double(), self.weights, self.groups
-                self._double = Support(*wide, loop=self.loop, kept=self.kept)
-        return self._double
+        rest = self.weights, self.groups
+        return self.derived(
+            "double",
+            lambda: Support(
+                self.points.double(), self.values.double(), *rest, loop=self.loop, kept=self.kept
+            ),
+        )
+
+    def map_weights(
+        self,
+        combine: Callable[[Tensor, Tensor], Tensor],
+        query: Tensor,
+        bandwidth: Tensor,
+        kernel: Kernel,
+        query_groups: Tensor | None,
+        validate: bool,
+    ) -> Tensor:
+        """`combine(queries, weights)` as (..., m, C), for estimates that need the weights themselves.
+
+        It is called on a tile at a time, with normalised float64 weights (..., rows, n).
+        """
+        log_kernel = torch_loop.LogKernel(self.points, bandwidth, kernel, torch.float64)
+
+        def tile(rows: slice) -> tuple[Tensor, Tensor]:
+            part, groups = query[..., rows, :], None if query_groups is None else query_groups[..., rows]
+            weights, log_mass = torch_loop.normalise(
+                log_kernel.in_tiles(part), self.log_weights, groups, self.groups
+            )
+            if groups is not None:  # Rows with no support get stand-in weights, and are refused below.
+                weights = weights.masked_fill(log_mass[..., None] == -torch.inf, 1 / weights.shape[-1])
+            return combine(part, weights), log_mass[..., None]
+
+        batch = math.prod(torch.broadcast_shapes(query.shape[:-2], self.points.shape[:-2]))
+        # Taller tiles than the torch loop's, since `combine` has its own cost for each call.
+        per_row = batch * self.points.shape[-2] // 4
+        result, log_mass = torch_loop.map_rows(tile, query.shape[-2], per_row, query.device, dim=-2)
+        return result if query_groups is None else checks.with_support(result, log_mass[..., 0], validate)
+
+    def mean(
+        self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None, validate: bool
+    ) -> Tensor:
+        """The mean of `average`. A query with no support is an error if `validate`, and NaN otherwise."""
+        if query_groups is None and self.loop is None and query.is_cpu and is_concrete():
+            work = (query.numel() // query.shape[-1] + 8) * self.points.numel()
+            if work <= torch_loop.TILE_ELEMENTS["cpu"]:
+                return torch_loop.small_mean(
+                    query, self.points, self.values, bandwidth, self.log_weights, kernel
+                )
+        mean, log_mass = self.average(query, bandwidth, kernel, query_groups)
+        return mean if query_groups is None else checks.with_support(mean, log_mass, validate)
 
     def average(
         self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None = None

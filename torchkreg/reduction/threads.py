@@ -3,18 +3,18 @@
 Numba's own pools ignore torch's setting, and some abort after a fork.
 """
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import torch
 
-
-@cache
-def _pool(process: int, helpers: int) -> ThreadPoolExecutor:
-    """Keyed by process, because a forked child inherits the pool but none of its threads."""
-    return ThreadPoolExecutor(helpers, thread_name_prefix="torchkreg")
+# Torch's OpenMP workers spin for milliseconds after each operation, and would starve threads of our
+# own. So the work goes to those same workers, except in a forked child, which does not inherit them.
+_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_OPENMP_PROCESS = os.getpid()
+_OpenMPTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def share(work: Callable[[Iterator[tuple[int, int]]], None], tasks: int, cost: float) -> None:
@@ -26,13 +26,22 @@ def share(work: Callable[[Iterator[tuple[int, int]]], None], tasks: int, cost: f
     threads = min(torch.get_num_threads(), tasks, 1 + int(cost / 2e5))
     pieces = min(tasks, max(threads, min(int(cost / 1e6), 16 * threads), int(cost / 1e8)))
     ranges = iter([(tasks * i // pieces, tasks * (i + 1) // pieces) for i in range(pieces)])
-    helpers = [
-        _pool(os.getpid(), torch.get_num_threads() - 1).submit(work, ranges) for _ in range(threads - 1)
-    ]
-    try:
-        work(ranges)
-    finally:
-        list(ranges)  # After an interrupt, leave the helpers nothing to start.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+    if threads <= 1:
+        return work(ranges)
+    failures: list[BaseException] = []
+
+    def guarded(_: object) -> None:
+        try:
+            work(ranges)
+        except BaseException as failure:
+            failures.append(failure)
+            list(ranges)  # Leave the other threads nothing to start.
+
+    if _OPENMP_PARALLEL is not None and os.getpid() == _OPENMP_PROCESS:
+        _OPENMP_PARALLEL(_OpenMPTask(guarded), None, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads - 1) as pool:
+            pool.map(guarded, range(threads - 1))
+            guarded(None)
+    if failures:
+        raise failures[0]

@@ -1,16 +1,19 @@
 """The reduction in plain torch, in float64, for any kernel, device and order of derivative."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchkreg.kernels import Kernel, gaussian
-from torchkreg.tracing import in_forward_mode, is_concrete
+from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
 
 # Elements in a tile's largest temporary. A CPU wants it in cache, a GPU wants few launches.
 TILE_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
+
+CDIST_ELEMENTS = 2**16  # Up to here one call for exact distances beats setting up the expansion.
 
 # The largest slope · (radius / bandwidth)² at which ‖q‖² + ‖x‖² − 2 q·x, taken in float64,
 # stays ten times inside the stated error for data of each precision.
@@ -25,33 +28,62 @@ class LogKernel:
     """
 
     def __init__(self, points: Tensor, bandwidth: Tensor, kernel: Kernel, precision: torch.dtype) -> None:
-        self.kernel = kernel
+        self.kernel, self.precision = kernel, precision
         self.points = points.double()
         self.bandwidth = bandwidth[..., None, None] if bandwidth.ndim else bandwidth
-        self.expands = False
+
+    @cached_property
+    def expansion(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The centre, the points around it in bandwidths, and their squared norms, if that is accurate."""
         # Reading the radius would stall a GPU, so there it is read only when the width repays that.
-        if kernel.max_slope < torch.inf and is_concrete() and (points.is_cpu or points.shape[-1] > 16):
-            self.centre = self.points.detach()[..., :1, :]
-            self.scaled = (self.points - self.centre) / self.bandwidth
-            self.norms = torch.linalg.vecdot(self.scaled, self.scaled).unsqueeze(-2)
-            self.expands = self.norms.max().item() * kernel.max_slope <= EXPANSION_LIMIT[precision]
+        worthwhile = self.points.is_cpu or self.points.shape[-1] > 16
+        if not (self.kernel.max_slope < torch.inf and worthwhile and is_concrete()):
+            return None
+        centre = self.points.detach()[..., :1, :]
+        scaled = (self.points - centre) / self.bandwidth
+        norms = torch.linalg.vecdot(scaled, scaled).unsqueeze(-2)
+        safe = norms.max().item() * self.kernel.max_slope <= EXPANSION_LIMIT[self.precision]
+        return (centre, scaled, norms) if safe else None
 
     @property
     def elements_per_query(self) -> int:
-        return self.points.numel() // (self.points.shape[-1] if self.expands else 1)
+        return self.points.numel() // (1 if self.expansion is None else self.points.shape[-1])
 
     def __call__(self, query: Tensor) -> Tensor:
-        if self.expands:
-            scaled = (query - self.centre) / self.bandwidth
-            s = (-2 * scaled) @ self.scaled.mT
-            s = s.add_(self.norms).add_(torch.linalg.vecdot(scaled, scaled).unsqueeze(-1))
-        else:
+        tiny = query.shape[-2] * self.points.numel() <= CDIST_ELEMENTS
+        if (tiny or self.expansion is None) and self._may_use_cdist(query):
+            distances = torch.cdist(query.double(), self.points, compute_mode="donot_use_mm_for_euclid_dist")
+            if self.kernel.log_profile is gaussian:  # It is linear in s, which saves a pass over the matrix.
+                return distances.square_() * gaussian(self.bandwidth**-2)
+            s = distances.square_() * self.bandwidth**-2
+        elif self.expansion is None:
             s = (
                 ((query.unsqueeze(-2) - self.points.unsqueeze(-3)) / self.bandwidth[..., None])
                 .square()
                 .sum(-1)
             )
+        else:
+            centre, points, norms = self.expansion
+            scaled = (query - centre) / self.bandwidth
+            s = (-2 * scaled) @ points.mT
+            s = s.add_(norms).add_(torch.linalg.vecdot(scaled, scaled).unsqueeze(-1))
         return _log_profile(self.kernel, s)
+
+    def in_tiles(self, query: Tensor) -> Tensor:
+        """The same matrix, without temporaries larger than a tile."""
+        return map_rows(
+            lambda rows: (self(query[..., rows, :]),),
+            query.shape[-2],
+            self.elements_per_query,
+            query.device,
+            dim=-2,
+        )[0]
+
+    def _may_use_cdist(self, query: Tensor) -> bool:
+        """It has only a first derivative, is slow on a GPU, and squares before the bandwidth can rescale."""
+        if not (query.is_cpu and is_concrete()) or in_forward_mode() or needs_graph(query, self.points):
+            return False
+        return self.bandwidth.ndim == 0 and 1e-100 < self.bandwidth.item() < 1e100
 
 
 def _log_profile(kernel: Kernel, s: Tensor) -> Tensor:
@@ -123,3 +155,17 @@ def average(
 
     mean, log_mass = map_rows(tile, query.shape[1], log_kernel.elements_per_query, query.device, dim=1)
     return mean.to(values.dtype), log_mass
+
+
+def small_mean(
+    query: Tensor,
+    points: Tensor,
+    values: Tensor,
+    bandwidth: Tensor,
+    log_weights: Tensor | None,
+    kernel: Kernel,
+) -> Tensor:
+    """The mean alone, in one tile: on small inputs the number of operations is the whole cost."""
+    logits = LogKernel(points, bandwidth, kernel, values.dtype)(query)
+    logits = logits if log_weights is None else logits + log_weights.unsqueeze(-2)
+    return (logits.softmax(-1) @ values.double()).to(values.dtype)

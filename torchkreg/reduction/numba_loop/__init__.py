@@ -18,6 +18,17 @@ from torchkreg.reduction.numba_loop import lanes, tiles
 from torchkreg.reduction.passes import Pass, Side
 from torchkreg.reduction.rebind import rebind
 
+# Nothing allocates, so reference counting (`_nrt`), which costs an atomic for each slice, can go.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+_apart = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+_entry = numba.njit(nogil=True, cache=True, **_OPTIONS)
+
+
+@cache
+def _sums() -> dict[str, Any]:
+    return rebind(tiles.APART, _apart, "any", **rebind(tiles.INLINED, _inlined, "any"))
+
 
 @cache
 def compiled(kernel_name: str) -> dict[str, Any]:
@@ -26,14 +37,10 @@ def compiled(kernel_name: str) -> dict[str, Any]:
     # Numba notices edits only to the file of the function that it caches.
     sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (kernels, plan, lanes))
     tag = f"{kernel_name}_{hashlib.sha256(sources).hexdigest()[:8]}"
-    # Nothing allocates, so reference counting (`_nrt`), which costs an atomic for each slice, can go.
-    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-    inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **options)
-    entry = numba.njit(nogil=True, cache=True, **options)
-    profile, slope = rebind([kernel.log_profile, kernel.slope], inlined, tag, xp=lanes).values()
-    formulas = rebind([plan.least_squared_distance], inlined, tag, xp=lanes)
-    helpers = rebind(tiles.HELPERS, inlined, tag, log_profile=profile, slope=slope, **formulas)
-    return rebind([tiles.average, tiles.pull], entry, tag, slope=slope, **helpers)
+    profile, slope = rebind([kernel.log_profile, kernel.slope], _inlined, tag, xp=lanes).values()
+    formulas = rebind([plan.least_squared_distance], _inlined, tag, xp=lanes)
+    helpers = rebind(tiles.INLINED, _inlined, tag, log_profile=profile, slope=slope, **formulas, **_sums())
+    return rebind([tiles.average, tiles.pull], _entry, tag, slope=slope, **helpers, **_sums())
 
 
 def _group_codes(rows: Tensor, columns: Tensor) -> list[np.ndarray]:
@@ -105,7 +112,9 @@ def _run(name: str, visit: Pass, *arguments: Any) -> None:
 def average(visit: Pass) -> tuple[Tensor, Tensor]:
     shape, dtype = visit.rows.points.shape[:2], visit.scale.numpy().dtype
     mean, log_mass = np.empty((*shape, visit.columns.features.shape[2]), dtype), np.empty(shape)
-    _run("average", visit, float(np.finfo(dtype).min), mean, log_mass)
+    # A float32 row that ends under the floor is reduced again, so the plan need not serve it.
+    least = visit.kernel.float32_floor - 1 if dtype == np.float32 else float(np.finfo(dtype).min)
+    _run("average", visit, least, mean, log_mass)
     return torch.from_numpy(mean), torch.from_numpy(log_mass)
 
 

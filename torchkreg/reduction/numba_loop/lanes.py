@@ -112,6 +112,11 @@ def sqrt(_: Any, x: Any) -> Any:
     return x(x), lambda context, builder, signature, args: _call(builder, "sqrt", args[0])
 
 
+@intrinsic
+def magnitude(_: Any, x: Any) -> Any:
+    return x(x), lambda context, builder, signature, args: _call(builder, "fabs", args[0])
+
+
 def _polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
     total = _constant(x.type, float(coefficients[-1]))
     for coefficient in coefficients[-2::-1]:
@@ -123,18 +128,19 @@ def _polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
 def exp(_: Any, x: Any) -> Any:
     """For x up to a few tens. Tiny results become 0, because products with them would be slow denormals."""
     info = np.finfo(str(x.dtype))
-    degree, least = (5, -45.0) if info.bits == 32 else (10, -150.0)
+    degree, least = (5, -60.0) if info.bits == 32 else (10, -150.0)
     power_of_two = np.polynomial.Chebyshev.interpolate(np.exp2, degree, [-0.5, 0.5])
     coefficients = power_of_two.convert(kind=np.polynomial.Polynomial).coef
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value, floats = args[0], args[0].type
         integers = ir.VectorType(ir.IntType(info.bits), x.width)
-        # Adding this rounds to an integer, which then sits in the low bits.
-        rounder, log2e = _constant(floats, 1.5 * 2.0**info.nmant), _constant(floats, math.log2(math.e))
-        rounded = _call(builder, "fmuladd", value, log2e, rounder)
-        fraction = _call(builder, "fmuladd", value, log2e, builder.fsub(rounder, rounded))
-        exponent = builder.shl(builder.bitcast(rounded, integers), _constant(integers, info.nmant))
+        doublings = builder.fmul(value, _constant(floats, math.log2(math.e)))
+        whole = _call(builder, "roundeven", doublings)
+        fraction = builder.fsub(doublings, whole)
+        # Adding this leaves an integer in the low bits, without a conversion that AVX2 lacks for float64.
+        low_bits = builder.bitcast(builder.fadd(whole, _constant(floats, 1.5 * 2.0**info.nmant)), integers)
+        exponent = builder.shl(low_bits, _constant(integers, info.nmant))
         bits = builder.add(builder.bitcast(_polynomial(builder, fraction, coefficients), integers), exponent)
         tiny = builder.fcmp_ordered("<", value, _constant(floats, least))
         return builder.select(tiny, floats(None), builder.bitcast(bits, floats))
@@ -213,6 +219,22 @@ def spread(_: Any, table: Any, row: Any, column: Any) -> Any:
         return _broadcast(context, builder, scalar, table.dtype, lanes)
 
     return lanes(table, types.intp, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, table: Any, row: Any, column: Any) -> Any:
+    """Ask for the cache line of table[row, column], which may lie past the table's end."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        array, integer = context.make_array(table)(context, builder, args[0]), ir.IntType(32)
+        place = builder.bitcast(
+            cgutils.get_item_pointer(context, builder, table, array, args[1:]), cgutils.voidptr_t
+        )
+        signature = ir.FunctionType(ir.VoidType(), [place.type, integer, integer, integer])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [place, integer(0), integer(3), integer(1)])
+
+    return types.void(table, types.intp, types.intp), emit
 
 
 @intrinsic

@@ -7,7 +7,19 @@ each point. A scratch buffer has a row for each vector, and spare rows for sums 
 import math
 from typing import Any, NamedTuple
 
-from torchkreg.reduction.numba_loop.lanes import accumulate, every, exp, full, load, log, spread, store, where
+from torchkreg.reduction.numba_loop.lanes import (
+    accumulate,
+    every,
+    exp,
+    full,
+    load,
+    log,
+    magnitude,
+    prefetch,
+    spread,
+    store,
+    where,
+)
 from torchkreg.reduction.plan import LEAF
 
 TILE = 128  # Columns at a time when there is no tree.
@@ -68,16 +80,30 @@ def four_sums(kind: int, table: Any, first: int, vectors: Any, start: int, stop:
 
 def sum_across(kind: int, table: Any, vectors: Any, out: Any) -> None:
     """out[j] = the sum of terms over the entries of the tile's column j."""
-    for start in range(0, table.shape[1], DEPTH):
-        for j in range(0, len(table), 4):
-            a, b, c, d = four_sums(kind, table, j, vectors, start, min(start + DEPTH, table.shape[1]), out)
+    width, zero = table.shape[1], full(vectors, 0)
+    if width <= 4:  # So short a loop would cost more than its body.
+        a, b, c, d = load(vectors, 0), load(vectors, 1), load(vectors, 2), load(vectors, 3)
+        for j in range(len(table)):
+            total = add_term(kind, zero, spread(table, j, 0), a, zero)
+            if width > 1:
+                total = add_term(kind, total, spread(table, j, 1), b, zero)
+            if width > 2:
+                total = add_term(kind, total, spread(table, j, 2), c, zero)
+            if width > 3:
+                total = add_term(kind, total, spread(table, j, 3), d, zero)
+            store(out, j, total)
+        return
+    for j in range(0, len(table), 4):
+        for start in range(0, width, DEPTH):
+            stop = min(start + DEPTH, width)
+            # Four interleaved rows defeat the hardware's own prefetcher.
+            if width > 32:
+                for k in range(4 * start, 4 * stop, 64 // table.itemsize):
+                    prefetch(table, j + 8, k)
+            a, b, c, d = four_sums(kind, table, j, vectors, start, stop, out)
             if start:
-                a, b, c, d = (
-                    a + load(out, j),
-                    b + load(out, j + 1),
-                    c + load(out, j + 2),
-                    d + load(out, j + 3),
-                )
+                a, b = a + load(out, j), b + load(out, j + 1)
+                c, d = c + load(out, j + 2), d + load(out, j + 3)
             store(out, j, a)
             store(out, j + 1, b)
             store(out, j + 2, c)
@@ -94,16 +120,31 @@ def sum_down(kind: int, table: Any, first: int, vectors: Any, anchors: Any, tota
         accumulate(totals, i + 3, factor, d)
 
 
+def products_across(table: Any, vectors: Any, out: Any) -> None:
+    sum_across(PRODUCT, table, vectors, out)
+
+
+def differences_across(table: Any, vectors: Any, out: Any) -> None:
+    sum_across(SQUARED_DIFFERENCE, table, vectors, out)
+
+
+def products_down(table: Any, first: int, vectors: Any, totals: Any, factor: Any) -> None:
+    sum_down(PRODUCT, table, first, vectors, vectors, totals, factor)
+
+
+def differences_down(table: Any, vectors: Any, anchors: Any, totals: Any) -> None:
+    sum_down(WEIGHTED_DIFFERENCE, table, 0, vectors, anchors, totals, 1.0)
+
+
 def squared_distances(points: Any, scalars: Any, expand: bool, scratch: Any) -> None:
     out = scratch.logits
     if not expand:
-        sum_across(SQUARED_DIFFERENCE, points, scratch.points, out)
+        differences_across(points, scratch.points, out)
         return
-    sum_across(PRODUCT, points, scratch.points, out)
+    products_across(points, scratch.points, out)
     norm = load(scratch.scalars, NORM)
     for j in range(len(points)):
-        squared = norm + spread(scalars, j, NORM) - 2 * load(out, j)
-        store(out, j, where(squared < 0, 0.0, squared))
+        store(out, j, magnitude(norm + spread(scalars, j, NORM) - 2 * load(out, j)))
 
 
 def logit(s: Any, scalars: Any, j: int, grouped: bool, groups: Any) -> Any:
@@ -111,6 +152,27 @@ def logit(s: Any, scalars: Any, j: int, grouped: bool, groups: Any) -> Any:
     if grouped:
         return where(groups == spread(scalars, j, GROUP), -math.inf, value)
     return value
+
+
+def weigh(logits: Any, scale: Any, scalars: Any, values: Any, grouped: bool, groups: Any, peak: Any) -> Any:
+    """Turn squared distances into weights. Returns the peak, their sum, and that of the first output.
+
+    Float64 weights are relative to a running peak. Float32 needs none, because a row
+    whose weights underflow is reduced again.
+    """
+    shifted = logits.itemsize == 8
+    if shifted:
+        for j in range(len(values)):
+            value = logit(load(logits, j) * scale, scalars, j, grouped, groups)
+            store(logits, j, value)
+            peak = where(peak > value, peak, value)
+    mass = total = full(logits, 0)
+    for j in range(len(values)):
+        value = load(logits, j)
+        weight = exp(value - peak if shifted else logit(value * scale, scalars, j, grouped, groups))
+        store(logits, j, weight)
+        mass, total = mass + weight, total + weight * spread(values, j, 0)
+    return peak, mass, total
 
 
 def transpose(table: Any, first: int, count: int, out: Any) -> None:
@@ -177,12 +239,13 @@ def average(
     scales: Any,
     expand: Any,
     grouped: bool,
-    lowest: float,
+    least_log_mass: float,
     mean: Any,
     log_mass: Any,
 ) -> None:
     lanes, outputs = scratch.logits.shape[1], columns.features.shape[2]
     logits, totals = scratch.logits, scratch.totals
+    least, zero = full(logits, least_log_mass), full(logits, 0)
     blocks, mass_row = -(-rows.points.shape[1] // lanes), outputs + 3
     for task in range(start, stop):
         batch, first = task // blocks, task % blocks * lanes
@@ -190,7 +253,7 @@ def average(
             continue
         home = begin_block(rows, batch, first, plan, scratch)
         scale, groups = full(logits, scales[batch]), load(scratch.scalars, GROUP)
-        peak, mass, levels, step = full(logits, lowest), full(logits, 0), full(logits, -lowest), 0
+        peak, mass, levels, step = least if logits.itemsize == 8 else zero, zero, -least, 0
         while True:
             step, begin, end = next_tile(
                 step, home, columns.count[batch], plan, scale, levels, scratch.points
@@ -200,24 +263,20 @@ def average(
             scalars, values = columns.scalars[batch, begin:end], columns.features[batch, begin:end]
             squared_distances(columns.points[batch, begin:end], scalars, expand[batch], scratch)
             previous = peak
-            for j in range(end - begin):
-                value = logit(load(logits, j) * scale, scalars, j, grouped, groups)
-                store(logits, j, value)
-                peak = where(peak > value, peak, value)
-            # Most jobs have one output, so the first is summed with the mass.
-            tile_mass = tile_sum = full(logits, 0)
-            for j in range(end - begin):
-                weight = exp(load(logits, j) - peak)
-                store(logits, j, weight)
-                tile_mass, tile_sum = tile_mass + weight, tile_sum + weight * spread(values, j, 0)
+            if grouped:  # A constant flag lets the compiler take the test out of the inner loop.
+                peak, tile_mass, tile_sum = weigh(logits, scale, scalars, values, True, groups, peak)
+            else:
+                peak, tile_mass, tile_sum = weigh(logits, scale, scalars, values, False, groups, peak)
             # The polynomial is not exactly 1 at 0, and that error would compound over the tiles.
             shrink = where(previous == peak, 1.0, exp(previous - peak))
             accumulate(totals, mass_row, shrink, tile_mass)
             accumulate(totals, 0, shrink, tile_sum)
-            sum_down(PRODUCT, values, 1, logits, logits, totals, shrink)
+            if outputs > 1:
+                products_down(values, 1, logits, totals, shrink)
             if len(plan.axes):
                 mass = mass * shrink + tile_mass
-                levels = -(peak + log(mass))
+                so_far = peak + log(mass)
+                levels = -where(so_far > least, so_far, least)
         store(logits, 0, peak)
         for lane in range(min(lanes, rows.count[batch] - first)):
             total = totals[mass_row, lane]
@@ -265,7 +324,7 @@ def pull(
             points, scalars = columns.points[batch, begin:end], columns.scalars[batch, begin:end]
             features = columns.features[batch, begin:end]
             squared_distances(points, scalars, expand[batch], scratch)
-            sum_across(PRODUCT, features, scratch.features, products)
+            products_across(features, scratch.features, products)
             tile_stretch = tile_weight = full(logits, 0)
             for j in range(end - begin):
                 s = load(logits, j) * scale
@@ -278,11 +337,11 @@ def pull(
             accumulate(totals, stretch_row, one, tile_stretch)
             accumulate(totals, weight_row, one, tile_weight)
             if expand[batch]:
-                sum_down(PRODUCT, points, 0, products, products, totals, one)
+                products_down(points, 0, products, totals, one)
             else:
-                sum_down(WEIGHTED_DIFFERENCE, points, 0, products, scratch.points, totals, one)
+                differences_down(points, products, scratch.points, totals)
             if sums.shape[2]:
-                sum_down(PRODUCT, features, 0, logits, logits, totals[sums_row:], one)
+                products_down(features, 0, logits, totals[sums_row:], one)
         for lane in range(min(lanes, rows.count[batch] - first)):
             stretch[batch, first + lane] = totals[stretch_row, lane]
             for k in range(width):
@@ -293,14 +352,18 @@ def pull(
                 sums[batch, first + lane, c] = totals[sums_row + c, lane]
 
 
-HELPERS = (
+# Inlined into each caller, where constant arguments fold away.
+INLINED = (
     add_term,
     four_sums,
     sum_across,
     sum_down,
     squared_distances,
     logit,
+    weigh,
     transpose,
     begin_block,
     next_tile,
 )
+# Compiled apart, which leaves their inner loops all the registers.
+APART = products_across, differences_across, products_down, differences_down

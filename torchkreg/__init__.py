@@ -3,6 +3,7 @@
 from torchkreg import datasets, embeddings, functional, manifolds
 from torchkreg.bandwidths import RateRule
 from torchkreg.kernels import Kernel
+from torchkreg.manifolds import frechet_mean
 from torchkreg.smoother import ExtrinsicSmoother
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "RateRule",
     "datasets",
     "embeddings",
+    "frechet_mean",
     "functional",
     "manifolds",
 ]

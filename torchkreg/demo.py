@@ -2,13 +2,13 @@
 
 import time
 
-from torchkreg import ExtrinsicSmoother, datasets
+from torchkreg import ExtrinsicSmoother, datasets, embeddings
 
 
 def main() -> None:
     train, held_out = datasets.sphere_regression(1000), datasets.sphere_regression(500, seed=1)
     start = time.perf_counter()
-    model = ExtrinsicSmoother().fit(train.x, train.y)
+    model = ExtrinsicSmoother(embeddings.LonLat()).fit(train.x, train.y)
     predictions = model.predict(held_out.x)
     seconds = time.perf_counter() - start
     print(f"Smoothed {len(train.x)} noisy points on the sphere, and predicted {len(held_out.x)} others.")

@@ -27,8 +27,8 @@ def minimise(
         return tried[x]
 
     grid = list(grid)
-    lattice = {round((x - grid[0]) / step): 0.0 for x in grid}
-    lattice = {k: measure(grid[0] + k * step) for k in lattice}
+    places = {round((x - grid[0]) / step): x for x in grid}
+    lattice = {k: measure(x) for k, x in places.items()}
     for _ in range(widen):
         best = min(lattice, key=lattice.__getitem__)
         known = [lattice[k] for k in (best - 1, best + 1) if k in lattice]
@@ -40,7 +40,7 @@ def minimise(
     for k in sorted(dips, key=lattice.__getitem__)[:basins]:
         # A convex dip falls no further below its middle than its higher side rises above it.
         if 2 * lattice[k] - max(lattice[k - 1], lattice[k + 1]) <= min(tried.values()):
-            _refine(measure, *(grid[0] + j * step for j in (k - 1, k, k + 1)))
+            _refine(measure, *(places.get(j, grid[0] + j * step) for j in (k - 1, k, k + 1)))
     return min(tried, key=tried.__getitem__), tried
 
 

@@ -1,23 +1,20 @@
 """The extrinsic kernel smoother."""
 
 import math
-from copy import copy
+import warnings
 from typing import ClassVar
 
 import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import search
-from torchkreg.bandwidths import RateRule, log_grid
+from torchkreg import checks, tuning
+from torchkreg.bandwidths import RateRule
 from torchkreg.kernels import KernelLike
 from torchkreg.layer import KernelLayer
-from torchkreg.progress import progress
+from torchkreg.local_linear import LocalLinear
+from torchkreg.manifolds import ConvergenceError, NotUniqueWarning, frechet_mean
 from torchkreg.reduction import Support
-
-RACE_ROWS = 2**11  # Up to here every bandwidth is scored on every row.
-TUNING_ROWS = 2**17  # Past here a fixed sample of rows is scored, each still against the whole support.
-TORCH_TUNING_PAIRS = 2**21  # A whole search this small ends before Numba would have loaded.
 
 
 class ExtrinsicSmoother(KernelLayer):
@@ -31,6 +28,9 @@ class ExtrinsicSmoother(KernelLayer):
         output: The geoopt manifold that the targets lie on.
         mean: "extrinsic" embeds the targets, averages and projects. "frechet" minimises the weighted
             squared geodesic distance.
+
+    Attributes:
+        curve: [bandwidth, leave-one-out loss] for each bandwidth that `fit` scored in full.
 
     Example:
         >>> model = ExtrinsicSmoother(bandwidth=0.5).fit([0, 1, 2], [1, 2, 6])
@@ -56,26 +56,32 @@ class ExtrinsicSmoother(KernelLayer):
         if mean not in ("extrinsic", "frechet"):
             raise ValueError(f"mean must be 'extrinsic' or 'frechet'; got {mean!r}")
         self.degree, self.mean = int(degree), mean
-        self.curve: list[
-            list[float]
-        ] = []  # [bandwidth, leave-one-out loss] for each one that `fit` scored in full
+        self.curve: list[list[float]] = []
 
     def leave_one_out(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Each stored row's prediction from the others, shaped like the targets. Differentiable.
 
         If `fit` had `groups`, a row's whole group is left out. `rows` restricts the result to some rows.
         """
-        return self._left_out(self._stored_support(), rows, self.log_bandwidth.exp())
+        return self._left_out(self._stored_support(), rows, self.log_bandwidth.exp(), self._iterates)
 
-    def _left_out(self, support: Support, rows: Tensor | slice, bandwidth: Tensor) -> Tensor:
+    @property
+    def _iterates(self) -> bool:
+        """Whether the mean is a Fréchet mean that projection would not give."""
+        return self.mean == "frechet" and self.output is not None and not self.output.manifold.means_agree
+
+    def _values(self, targets: Tensor, leading: int) -> Tensor:
+        return targets.flatten(leading) if self._iterates else super()._values(targets, leading)
+
+    def _left_out(self, support: Support, rows: Tensor | slice, bandwidth: Tensor, iterate: bool) -> Tensor:
         assert support.groups is not None
         shape = self.support_targets.shape[1:]
-        return self._smooth(support.points[rows], support, support.groups[rows], shape, bandwidth)
+        return self._smooth(support.points[rows], support, support.groups[rows], shape, bandwidth, iterate)
 
     def _estimate(
         self, query: Tensor, support: Support, query_groups: Tensor | None, shape: torch.Size
     ) -> Tensor:
-        return self._smooth(query, support, query_groups, shape, self.log_bandwidth.exp())
+        return self._smooth(query, support, query_groups, shape, self.log_bandwidth.exp(), self._iterates)
 
     def _smooth(
         self,
@@ -84,41 +90,50 @@ class ExtrinsicSmoother(KernelLayer):
         query_groups: Tensor | None,
         shape: torch.Size,
         bandwidth: Tensor,
+        iterate: bool,
     ) -> Tensor:
-        bandwidth = bandwidth.to(query.device, torch.float64)
-        mean = support.mean(query, bandwidth, self.kernel, query_groups, self._checks_values)
-        return self._targets(mean, shape)
+        bandwidth = checks.cast(checks.cast(bandwidth, query.device), torch.float64)
+        arguments = query, bandwidth, self.kernel, query_groups, self._checks_values
+        lines = None
+        if self.degree == 1:
+            lines = support.derived("lines", lambda: LocalLinear(support, rough=self._fitting))
+        if not iterate:
+            return self._targets((lines or support).mean(*arguments), shape)
+        assert self.output is not None
+        manifold, targets = self.output.manifold, support.values.unflatten(-1, shape)
+        targets = targets.unsqueeze(-len(shape) - 2) if support.values.ndim > 2 else targets
+
+        def combine(part: Tensor, weights: Tensor) -> Tensor:
+            weights = weights if lines is None else lines.weights(part, weights, bandwidth)
+            return frechet_mean(manifold, targets, weights).flatten(-len(shape))
+
+        return support.map_weights(combine, *arguments).unflatten(-1, shape)
 
     def _tune(self) -> None:
         self.curve = []
         if not self.tunes_bandwidth or self.bandwidth_rule is not None:
             return
-        support, weights = self._stored_support(), self.support_weights
-        n = len(support.points)
-        if (
-            support.loop is None
-            and self.device.type == "cpu"
-            and n * n * (1 + support.points.shape[1] // 16) <= TORCH_TUNING_PAIRS
-        ):
-            support = copy(support)
-            support.loop = "torch"
-        shuffled = torch.randperm(n, generator=torch.Generator().manual_seed(0), device="cpu").to(self.device)
-        scored = shuffled[:TUNING_ROWS] if n > TUNING_ROWS else slice(None)
-        # A compact kernel's error has a kink wherever a point comes into reach, so it needs a finer grid.
-        step = math.log(2) / (1 if n > RACE_ROWS else 2) / (4 if self.kernel.compact else 1)
+        stored, targets, weights = self._stored_support(), self.support_targets, self.support_weights
+        weights = None if weights is None else weights / weights.mean()
+        loop = self.loop or tuning.loop_for(stored.points)
 
-        with progress("choosing the bandwidth") as bar:
+        def errors_against(values: Tensor, iterate: bool) -> tuning.RowErrors:
+            support = stored.for_search(values, loop)
 
             def errors(log_bandwidth: float, rows: Tensor | slice) -> Tensor:
-                bar.update()
                 bandwidth = torch.tensor(math.exp(log_bandwidth), dtype=torch.float64)
-                squared = self.errors(self._left_out(support, rows, bandwidth), self.support_targets[rows])
-                return squared if weights is None else squared * weights[rows] / weights.mean()
+                try:
+                    squared = self.errors(self._left_out(support, rows, bandwidth, iterate), targets[rows])
+                except ConvergenceError:
+                    return torch.full_like(stored.points[rows, 0], torch.inf, dtype=torch.float64)
+                return squared if weights is None else squared * weights[rows]
 
-            grid = log_grid(support.points, step)
-            if n > RACE_ROWS:
-                grid = search.race(lambda h, rows: errors(h, shuffled[rows]), grid, min(n, TUNING_ROWS), 256)
-            best, tried = search.minimise(lambda h: errors(h, scored).mean().item(), grid, step)
+            return errors
+
+        extrinsic = super()._values(targets.to(stored.values.dtype), 1) if self._iterates else stored.values
+        refined = errors_against(stored.values, True) if self._iterates else None
+        with warnings.catch_warnings(action="ignore", category=NotUniqueWarning):
+            best, tried = tuning.choose(stored.points, self.kernel, errors_against(extrinsic, False), refined)
         self._use_log_bandwidth(best)
         self.curve = [[math.exp(h), loss] for h, loss in sorted(tried.items())]
 

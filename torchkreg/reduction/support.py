@@ -54,6 +54,12 @@ class Support:
         other.values, other._prepared, other._derived = values, None, {}
         return other
 
+    def for_search(self, values: Tensor, loop: str | None) -> Self:
+        """Like `with_values`, for many calls without a graph, on the given loop."""
+        other = self.with_values(values)
+        other.loop, other.kept = loop, True
+        return other
+
     def derived(self, name: str, make: Callable[[], T]) -> T:
         """`make()`, which depends on this support alone. A kept support computes it once."""
         if not (self.kept and is_concrete()):

@@ -114,6 +114,10 @@ class Reduction:
             rows, columns = (replace(side, points=side.points - centre) for side in (rows, columns))
         return Pass(rows, columns, self.kernel, self.scale.to(dtype), self.expand, tree, levels)
 
+    def _average(self, dtype: torch.dtype, index: Tensor | None, count: Tensor) -> tuple[Tensor, Tensor]:
+        offsets = self.query.new_zeros(self.query.shape[:2])
+        return self.loop.average(self._pass(dtype, self.query[..., :0], offsets, index, count))
+
     def forward(self) -> tuple[Tensor, Tensor]:
         """The mean (B, m, C) and the float64 log mass (B, m)."""
         support, (batch, m, _) = self.support, self.query.shape
@@ -122,7 +126,7 @@ class Reduction:
 
         def reduce(dtype: torch.dtype, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
             index, count = self._select(chosen)
-            part = self.loop.average(self._pass(dtype, mean[..., :0], log_mass, index, count))
+            part = self._average(dtype, index, count)
             return _put(mean, index, count, part[0]), _put(log_mass, index, count, part[1])
 
         mean, log_mass = reduce(self.layout.dtype, None)
@@ -147,8 +151,7 @@ class Reduction:
         """
         support = self.support
         log_mass = log_mass - self.layout.heaviest
-        centring = d_log_mass - (d_mean.double() * (mean.double() - support.origin)).sum(-1)
-        u = torch.cat([d_mean.double(), centring[..., None]], -1)
+        mean, d_mean = mean.double() - support.origin, d_mean.double()
         offsets = torch.where(log_mass == -torch.inf, log_mass, -log_mass)
         far = self._far(log_mass)
         selections = (
@@ -159,6 +162,11 @@ class Reduction:
         factor = (2 * self.scale * self.layout.unit).view(-1, 1, 1)
         for dtype, chosen in selections:
             index, count = self._select(chosen)
+            if dtype != self.layout.dtype:
+                # A far row's gradient is a difference of huge terms, which a rounded mean would swamp.
+                exact = self._average(dtype, index, count)[0] / support.unit
+                mean = _put(mean, index, count, exact)
+            u = torch.cat([d_mean, (d_log_mass - (d_mean * mean).sum(-1))[..., None]], -1)
             visit = self._pass(dtype, u, offsets, index, count)
             v = torch.nn.functional.pad(visit.columns.features / support.unit, (0, 1), value=1)
             visit = replace(visit, columns=replace(visit.columns, features=v), row_levels=visit.rows.offsets)

@@ -38,9 +38,8 @@ class Side:
 
     def take(self, index: Tensor) -> "Side":
         groups = None if self.groups is None else take_rows(self.groups, index)
-        return Side(
-            *(take_rows(t, index) for t in (self.points, self.features, self.offsets)), groups, self.count
-        )
+        points, features, offsets = (take_rows(t, index) for t in (self.points, self.features, self.offsets))
+        return Side(points, features, offsets, groups, self.count)
 
 
 @dataclass(frozen=True)

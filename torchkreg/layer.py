@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchkreg import checks
 from torchkreg.bandwidths import RateRule
-from torchkreg.embeddings.base import declared, evaluating, input_dtype, is_repeatable
+from torchkreg.embeddings.base import declared, embed_in_chunks, evaluating, input_dtype, is_repeatable
 from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
 from torchkreg.kernels import Kernel, KernelLike, as_kernel, is_built_in
 from torchkreg.manifolds.output import OutputSpace
@@ -80,6 +80,10 @@ class KernelLayer(StoredModule):
         """Predictions (..., m, *shape) at embedded queries (..., m, D), where `shape` is that of one target."""
         raise NotImplementedError
 
+    def _equivalent_weights(self, points: Tensor) -> Tensor:
+        """The float64 L (m, n) for which the estimate at embedded queries (m, D) combines L @ values."""
+        raise NotImplementedError
+
     def leave_one_out(self) -> Tensor:
         """Each stored row's prediction from the others, shaped like the targets. Differentiable.
 
@@ -115,8 +119,13 @@ class KernelLayer(StoredModule):
             sample_weight: (n,), non-negative.
             groups: (n,) labels. Tuning and `leave_one_out` leave out a whole group at a time.
         """
-        with self._all_or_nothing(), evaluating(self.embedding), torch.inference_mode(False), torch.no_grad():
+        with self._all_or_nothing(), torch.inference_mode(False), torch.no_grad():
             self._store(x, y, sample_weight, groups)
+            return self.retune()
+
+    def retune(self) -> Self:
+        """Choose again what was left None, on the stored support: after training the embedding, say."""
+        with self._all_or_nothing(), evaluating(self.embedding), torch.inference_mode(False), torch.no_grad():
             support = self._stored_support()
             if self.tunes_bandwidth and self.bandwidth_rule is not None:
                 dimension = declared(self.embedding, "intrinsic_dimension")
@@ -287,7 +296,7 @@ class KernelLayer(StoredModule):
         rows = points.reshape(math.prod(inputs.shape[:leading]), *inputs.shape[leading:])
         if not torch.is_grad_enabled() and is_concrete() and len(rows) > 64 and is_repeatable(self.embedding):
             step = max(1, min(EMBEDDING_ROWS, CHUNK_ELEMENTS // 4 // rows[0].numel()))
-            points = torch.cat([self.embedding(part) for part in rows.split(step)])
+            points = embed_in_chunks(self.embedding, rows, step)
         else:
             points = self.embedding(rows)
         if not isinstance(points, Tensor) or points.shape[:1] != rows.shape[:1]:

@@ -83,6 +83,20 @@ class ExtrinsicSmoother(KernelLayer):
     ) -> Tensor:
         return self._smooth(query, support, query_groups, shape, self.log_bandwidth.exp(), self._iterates)
 
+    def _lines(self, support: Support) -> LocalLinear | None:
+        if self.degree == 0:
+            return None
+        return support.derived("lines", lambda: LocalLinear(support, rough=self._fitting))
+
+    def _equivalent_weights(self, points: Tensor) -> Tensor:
+        support, bandwidth = self._stored_support(), self.bandwidth.double()
+        lines = self._lines(support)
+
+        def keep(part: Tensor, weights: Tensor) -> Tensor:
+            return weights if lines is None else lines.weights(part, weights, bandwidth)
+
+        return support.map_weights(keep, points, bandwidth, self.kernel, None, False)
+
     def _smooth(
         self,
         query: Tensor,
@@ -94,9 +108,7 @@ class ExtrinsicSmoother(KernelLayer):
     ) -> Tensor:
         bandwidth = checks.cast(checks.cast(bandwidth, query.device), torch.float64)
         arguments = query, bandwidth, self.kernel, query_groups, self._checks_values
-        lines = None
-        if self.degree == 1:
-            lines = support.derived("lines", lambda: LocalLinear(support, rough=self._fitting))
+        lines = self._lines(support)
         if not iterate:
             return self._targets((lines or support).mean(*arguments), shape)
         assert self.output is not None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg.embeddings.checked import CheckedEmbedding, size
+from torchkreg.manifolds.linalg import identity_like
 
 
 class Scale(CheckedEmbedding):
@@ -23,6 +24,11 @@ class Scale(CheckedEmbedding):
     def scale(self) -> Tensor:
         """The factors (features,), without a graph."""
         return self.log_scale.detach().exp()
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether every factor is still 1."""
+        return not self.log_scale.any()
 
     def _map(self, x: Tensor) -> Tensor:
         return x * self.log_scale.to(x.dtype).exp()
@@ -44,6 +50,12 @@ class LowRank(CheckedEmbedding):
         if rank > features:
             raise ValueError(f"rank must be at most features, {features}; got {rank}")
         self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(rank, features)))
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the directions are still orthonormal."""
+        gram = self.weight.detach().double() @ self.weight.detach().double().mT
+        return torch.allclose(gram, identity_like(gram), atol=1e-5)
 
     def _map(self, x: Tensor) -> Tensor:
         return x @ self.weight.to(x.dtype).mT

@@ -175,7 +175,7 @@ class KernelLayer(StoredModule):
         with torch.no_grad(), evaluating(self.embedding):
             support, query = self._stored_support(), self._as_query(query, move=False)
             leading, shape = query.ndim - self.support_inputs.ndim + 1, self.support_targets.shape[1:]
-            step = max(1, CHUNK_ELEMENTS // (8 + support.points.shape[-1] + support.values.shape[-1]))
+            step = self._chunk_rows(support)
             if math.prod(query.shape[:leading]) <= step:
                 return self._evaluate(query.to(self.device), leading, support, None, shape)
             if self._checks_values:
@@ -288,6 +288,13 @@ class KernelLayer(StoredModule):
 
     # ---- Embedding and estimating
 
+    def _chunk_rows(self, support: Support) -> int:
+        return max(1, CHUNK_ELEMENTS // (8 + support.points.shape[-1] + support.values.shape[-1]))
+
+    def _row_ids(self) -> Tensor:
+        """The groups of stored rows that were given none."""
+        return torch.arange(len(self.support_inputs), device=self.support_inputs.device)
+
     def _embed(self, inputs: Tensor, leading: int, name: str) -> Tensor:
         """Points (*leading dimensions, D). The embedding always sees a plain batch of rows."""
         points = checks.cast(inputs, input_dtype(self.embedding, inputs))
@@ -342,7 +349,7 @@ class KernelLayer(StoredModule):
         inputs, targets, weights, groups = stored
 
         def build(kept: bool) -> Support:
-            ids = torch.arange(len(inputs), device=inputs.device) if groups is None else groups
+            ids = self._row_ids() if groups is None else groups
             return self._support(self._embed(inputs, 1, "x"), targets, weights, ids, kept)
 
         # Comparing fingerprints would make a GPU wait, which `validate = False` asks us not to do.

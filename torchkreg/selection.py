@@ -1,7 +1,6 @@
 """Choose among embeddings by their held-out error."""
 
 import copy
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ from torchkreg.embeddings.base import evaluating
 from torchkreg.layer import KernelLayer
 from torchkreg.learning import learn_embedding
 from torchkreg.progress import progress
+from torchkreg.scores import leave_one_out_errors, mean_and_error
 
 __all__ = ["Score", "Table", "learn_embedding", "select_embedding"]
 
@@ -68,7 +68,7 @@ def select_embedding(
 ) -> tuple[Layer, Table]:
     """Fit a copy of `model` with each candidate as its embedding. Returns the best copy, and the scores.
 
-    Each copy tunes for itself what `model` left None. Neither `model` nor any candidate is changed, and of
+    Each copy tunes for itself what `model` left None. `model` is not changed, no candidate is trained, and of
     equal losses the first wins.
 
     Args:
@@ -100,7 +100,7 @@ def select_embedding(
             error.add_note(f"This was while trying the embedding {name}.")
             raise
         sample = (fitted.support_weights, fitted.support_groups) if validation is None else (None, None)
-        loss = _mean_and_error(errors, *sample)[0]
+        loss = mean_and_error(errors, *sample)[0]
         if not results or loss < min(result[2] for result in results):
             winner = fitted  # Only the best so far is kept, since each holds a copy of the data.
         results.append((name, fitted.bandwidth.item(), loss, errors))
@@ -109,8 +109,8 @@ def select_embedding(
         Score(
             name,
             bandwidth,
-            *_mean_and_error(errors, *sample),
-            *_mean_and_error(errors - results[0][3], *sample),
+            *mean_and_error(errors, *sample),
+            *mean_and_error(errors - results[0][3], *sample),
         )
         for name, bandwidth, _, errors in results
     )
@@ -144,7 +144,7 @@ def _with_embedding(model: Layer, embedding: nn.Module | None) -> Layer:
     # Neither the old embedding nor the old support is worth copying.
     unwanted = model.embedding, *(getattr(model, name) for name in model.FITTED)
     layer = copy.deepcopy(model, {id(part): None for part in unwanted})
-    layer.embedding = None if embedding is None else copy.deepcopy(embedding).to(model.device)
+    layer.embedding = None if embedding is None else embedding.to(model.device)
     return layer
 
 
@@ -152,7 +152,7 @@ def _with_embedding(model: Layer, embedding: nn.Module | None) -> Layer:
 def _errors(model: KernelLayer, validation: tuple[Any, Any] | None) -> Tensor:
     with evaluating(model.embedding):
         if validation is None:
-            return model.errors(model.leave_one_out(), model.support_targets)
+            return leave_one_out_errors(model)
         inputs, targets, _ = model._as_support(model._as_query(validation[0]), validation[1], batched=False)
         if targets.shape[1:] != model.support_targets.shape[1:]:
             raise ValueError(
@@ -160,16 +160,3 @@ def _errors(model: KernelLayer, validation: tuple[Any, Any] | None) -> Tensor:
                 f"but each row of y has shape {tuple(model.support_targets.shape[1:])}"
             )
         return model.errors(model(inputs), targets)
-
-
-def _mean_and_error(values: Tensor, weights: Tensor | None, groups: Tensor | None) -> tuple[float, float]:
-    """The weighted mean of `values` (n,), and its standard error if the groups are independent."""
-    shares = torch.ones_like(values) if weights is None else weights.double()
-    present = shares > 0
-    values, shares = values[present], shares[present] / shares.sum()
-    mean = shares @ values
-    deviations = shares * (values - mean)
-    if groups is not None:
-        deviations = torch.bincount(groups[present].unique(return_inverse=True)[1], deviations)
-    units = len(deviations)
-    return mean.item(), deviations.norm().item() * math.sqrt(units / (units - 1)) if units > 1 else math.nan

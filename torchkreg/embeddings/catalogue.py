@@ -24,6 +24,7 @@ _OURS = (
     *(Angles, Axes, Compositions, Directions, Hyperbolic, LonLat, Quaternions),
     *(Cholesky, LogEuclidean, Rotations, Shapes, Subspaces, LowRank, Scale, Product),
 )
+_POOLS = "MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool"
 # Each of these keeps its constructor's arguments as attributes of the same names.
 _TORCH_LAYERS = [
     *("Sequential", "Identity", "Linear", "Embedding", "Flatten", "Unflatten", "Dropout"),
@@ -31,8 +32,7 @@ _TORCH_LAYERS = [
     *("GELU", "SiLU", "Mish", "Tanh", "Sigmoid", "Softplus", "Softsign", "Softmax", "Hardswish", "GLU"),
     *(
         f"{family}{dimensions}d"
-        for family in ("Conv", "BatchNorm", "InstanceNorm", "Dropout")
-        + ("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool")
+        for family in ("Conv", "BatchNorm", "InstanceNorm", "Dropout", *_POOLS)
         for dimensions in (1, 2, 3)
     ),
 ]

@@ -25,15 +25,16 @@ from torchkreg.learning.parameters import (
     uneven_columns,
     widened,
 )
-from torchkreg.learning.subsets import Rows, Trainee, leave_one_out_loss
+from torchkreg.learning.subsets import Rows, Trainee
+from torchkreg.scores import leave_one_out_errors, mean_and_error, weighted
 from torchkreg.smoother import ExtrinsicSmoother
 
 Layer = TypeVar("Layer", bound=KernelLayer)
 
 FEW_PARAMETERS = 24
 ROWS_PER_PARAMETER = 20  # With this many, fitting the noise gains a few percent of the loss at most.
-SIMPLEX_PARAMETERS = 8
-SMOOTH_ROWS = 400
+BAGGED_PARAMETERS = 8
+SMOOTH_ROWS = 400  # A loss is rough if fewer rows than these, in effect, make it up.
 SCORED_ROWS = 2**13
 HELD_OUT_ROWS = 2**11
 # A ridge's loss costs the cube of its rows, and a smoother's at most the square.
@@ -57,7 +58,7 @@ def learn_embedding(
 
     Args:
         model: A fitted `ExtrinsicSmoother`, `KernelRidge` or `KernelRidgeDiscriminant`.
-        steps: The most gradients to take.
+        steps: The most gradient steps.
         batch_size: The rows in each of Adam's batches: by default 1024 for a smoother and 512 for a ridge.
         learning_rate: Adam's first step, as a share of each tensor's root mean square.
 
@@ -116,7 +117,7 @@ def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int
             model._use_log_bandwidth(layer.log_bandwidth.item())
             model.curve = []
         else:
-            _retune(model)
+            model.retune()
         return
 
     def train() -> None:
@@ -127,33 +128,39 @@ def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int
             _follow_training_mode(layer)
             optimisers.adam(Coordinates(layer, factors), trainee, draw, judged, steps, rate)
 
-    loss_before = _judge(model, judged)
+    errors_before = _errors(model, judged)
     with nullcontext() if low_rank is None else widened(low_rank, factors):
         standardise(factors)
         train()
     if low_rank is not None:
         train()
-    _retune(model)
-    if not _judge(model, judged) < loss_before:
+    model.retune()
+    gain, error = mean_and_error(weighted(model, errors_before - _errors(model, judged), judged))
+    # The held-out rows chose where to stop, which flatters the result by about one standard error.
+    if not gain > (0 if few else error):
         raise _NoGain
 
 
 def _search(layer: KernelLayer, factors: dict[nn.Module, Tensor], steps: int) -> None:
-    rows = Rows(layer)
-    scored = rows.draw(rows.all, SCORED_ROWS)
-    search = optimisers.Search(Coordinates(layer, factors), partial(leave_one_out_loss, layer, scored))
-    count = len(search.here)
+    rows, coordinates = Rows(layer), Coordinates(layer, factors)
+    scored, count = rows.draw(rows.all, SCORED_ROWS), sum(coordinates.sizes)
+    seen: list[Tensor] = []
+
+    def errors() -> Tensor:
+        return weighted(layer, leave_one_out_errors(layer, scored), scored)
+
+    def loss() -> Tensor:
+        found = errors()
+        seen.append(found.detach())
+        return found.mean()
+
     with evaluating(layer.embedding):
-        search.quasi_newton(len(scored), min(steps, 10 * count))
-        if isinstance(layer, ExtrinsicSmoother) and count <= SIMPLEX_PARAMETERS and _is_rough(layer, scored):
-            search.stride(min(steps - search.evaluations, 40 * count))
-
-
-@torch.no_grad()
-def _is_rough(layer: ExtrinsicSmoother, rows: Tensor) -> bool:
-    """Whether few rows make up the loss. It then dips wherever an isolated row changes its nearest point."""
-    errors = layer.errors(layer.leave_one_out(rows), layer.support_targets[rows])
-    return bool(errors.sum().square() < SMOOTH_ROWS * errors.square().sum())
+        optimisers.quasi_newton(coordinates, loss, len(scored), min(steps, 10 * count))
+        # A smoother's loss dips wherever an isolated row changes its nearest point. Many rows even that out.
+        best = min(seen, key=torch.mean)
+        rough = isinstance(layer, ExtrinsicSmoother) and best.sum() ** 2 < SMOOTH_ROWS * best.square().sum()
+        if rough and count <= BAGGED_PARAMETERS:
+            optimisers.bag(coordinates, errors, seen[0].mean().item())
 
 
 def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
@@ -162,17 +169,10 @@ def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
     return flat and count <= min(FEW_PARAMETERS, rows / ROWS_PER_PARAMETER)
 
 
-def _retune(layer: KernelLayer) -> None:
-    with torch.no_grad(), evaluating(layer.embedding):
-        fitting, layer._fitting = layer._fitting, True
-        layer._tune()
-        layer._fitting = fitting
-
-
 @torch.no_grad()
-def _judge(model: KernelLayer, rows: Tensor) -> float:
+def _errors(model: KernelLayer, rows: Tensor) -> Tensor:
     with evaluating(model.embedding):
-        return leave_one_out_loss(model, rows).item()
+        return leave_one_out_errors(model, rows)
 
 
 @torch.no_grad()
@@ -189,7 +189,8 @@ def _is_flat(layer: KernelLayer) -> bool:
 
 
 def _start(layer: KernelLayer) -> None:
-    _retune(layer)
+    layer.retune()
+    layer._fitting = True  # What a step tries is not the user's concern, so it gives no warnings.
     if _is_flat(layer):
         with evaluating(layer.embedding):
             layer._use_log_bandwidth(math.log(_spread(layer) / 2))

@@ -16,6 +16,7 @@ from torchkreg.progress import progress
 
 FIRST_STEP = 0.5
 REACH = 12  # A scale may change by e^12 either way, which is as good as dropping a column.
+RESAMPLES = 256
 CHECK_EVERY = 5  # steps
 PATIENCE = 12  # Checks without a gain that end the descent. Half as many cut the learning rate.
 GAIN = 2e-3  # The share of the held-out loss that counts as one.
@@ -25,61 +26,66 @@ class _Done(Exception):
     pass
 
 
-class Search:
-    """Minimises a deterministic `loss`, and remembers the best point that any of its methods saw."""
+def quasi_newton(coordinates: Coordinates, loss: Callable[[], Tensor], rows: int, steps: int) -> None:
+    """L-BFGS on a deterministic `loss`, which is a mean over `rows`. It ends at the best point it saw."""
+    from scipy.optimize import minimize
 
-    def __init__(self, coordinates: Coordinates, loss: Callable[[], Tensor]) -> None:
-        self.coordinates, self.loss = coordinates, loss
-        self.best = self.here = np.zeros(sum(coordinates.sizes))
-        self.least, self.evaluations = math.inf, 0
+    best = here = np.zeros(sum(coordinates.sizes))
+    least, gain, done = math.inf, 0.0, 0
+    # Sampling noise moves the gradient by about 0.5 / sqrt(rows), so to go on would only fit the noise.
+    flat = 0.2 / math.sqrt(rows)
 
-    def _go(self, point: NDArray) -> None:
-        self.coordinates.move(torch.from_numpy(point - self.here))
-        self.here = point.copy()
+    def objective(point: NDArray) -> tuple[float, NDArray]:
+        nonlocal here, best, least, gain, done
+        bar.update()
+        coordinates.move(torch.from_numpy(point - here))
+        here, value, done = point.copy(), loss(), done + 1
+        if value.item() < least:
+            best, least = here, value.item()
+        if least == 0 or done > steps:
+            raise _Done
+        slope = coordinates.gradient(value).double().cpu().numpy()
+        if not np.isfinite(slope).all():
+            raise _Done if done > 1 else _broken_gradient(done)
+        if here is best and np.abs(slope).max() <= flat:
+            raise _Done
+        gain = gain or FIRST_STEP / float(np.linalg.norm(slope))  # The first step is the gradient itself.
+        return gain * math.log(value.item()), gain * slope
 
-    def _measure(self, point: NDArray) -> Tensor:
-        self._go(point)
-        self.evaluations += 1
-        value = self.loss()
-        if value.item() < self.least:
-            self.best, self.least = self.here, value.item()
-        return value
+    bounds, options = [(-REACH, REACH)] * len(here), {"gtol": 0, "ftol": 1e-6, "maxls": 6}
+    with progress("learning the embedding") as bar, suppress(_Done):
+        minimize(objective, here, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    coordinates.move(torch.from_numpy(best - here))
 
-    def quasi_newton(self, rows: int, steps: int) -> None:
-        """L-BFGS, on a loss that is a mean over `rows`."""
-        from scipy.optimize import minimize
 
-        # Sampling noise moves the gradient by about 0.5 / sqrt(rows), so to go on would only fit the noise.
-        flat, gain = 0.2 / math.sqrt(rows), 0.0
+@torch.no_grad()
+def bag(coordinates: Coordinates, errors: Callable[[], Tensor], ceiling: float) -> None:
+    """Move to the mean of the nearby points at which resampled `errors` (rows,) have their least mean.
 
-        def objective(point: NDArray) -> tuple[float, NDArray]:
-            nonlocal gain
-            bar.update()
-            value = self._measure(point)
-            if self.least == 0 or self.evaluations > steps:
-                raise _Done
-            slope = self.coordinates.gradient(value).double().cpu().numpy()
-            if not np.isfinite(slope).all():
-                raise _Done if gain else _broken_gradient(1)
-            if self.here is self.best and np.abs(slope).max() <= flat:
-                raise _Done
-            gain = gain or FIRST_STEP / float(np.linalg.norm(slope))  # The first step is the gradient itself.
-            return gain * math.log(value.item()), gain * slope
+    The deepest dip of a rough loss is partly luck, and descent finds only the nearest. It does not move
+    if the mean of the errors would end above `ceiling`.
+    """
+    count, generator = sum(coordinates.sizes), torch.Generator().manual_seed(0)
+    sobol = torch.quasirandom.SobolEngine(count, scramble=True, seed=0)
+    centre = here = torch.zeros(count, dtype=torch.float64, device="cpu")
+    resamples = here.new_empty(RESAMPLES, len(errors())).exponential_(generator=generator)
+    points, losses = [], []
 
-        bounds, options = [(-REACH, REACH)] * len(self.here), {"gtol": 0, "ftol": 1e-6, "maxls": 6}
-        with progress("learning the embedding") as bar, suppress(_Done):
-            minimize(objective, self.best, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        self._go(self.best)
+    def errors_at(point: Tensor) -> Tensor:
+        nonlocal here
+        coordinates.move(point - here)
+        here = point
+        return errors().cpu()
 
-    @torch.no_grad()
-    def stride(self, steps: int) -> None:
-        """Nelder and Mead's simplex, wide enough at first to step over the dips of a rough loss."""
-        from scipy.optimize import minimize
-
-        simplex = np.vstack([self.best, self.best + math.log(2) * np.eye(len(self.best))])
-        options = {"initial_simplex": simplex, "maxfev": steps, "xatol": 0.05, "fatol": math.inf}
-        minimize(lambda point: self._measure(point).item(), self.best, method="Nelder-Mead", options=options)
-        self._go(self.best)
+    for _ in progress("learning the embedding", range(3)):
+        for offset in torch.special.ndtri(
+            sobol.draw(16 * count, dtype=torch.float64).cpu().clamp(1e-3, 0.999)
+        ):
+            points.append(centre + FIRST_STEP * offset)
+            losses.append(resamples @ errors_at(points[-1]))
+        centre = torch.stack(points)[torch.stack(losses).argmin(0)].mean(0)
+    if not errors_at(centre).mean() < ceiling:
+        coordinates.move(-centre)
 
 
 def _broken_gradient(step: int) -> ValueError:

@@ -131,7 +131,7 @@ class Coordinates:
         self.units = [fixed.get(p) or _unit(p.detach(), columns.get(p)) for p in self.parameters]
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of the log of `loss`, which the targets' units do not affect. `.grad` is left alone."""
+        """The gradient of log `loss`, which the targets' units do not affect. `.grad` is left alone."""
         slopes = torch.autograd.grad(loss.log(), self.parameters, materialize_grads=True)
         pairs = zip(slopes, self.units, strict=True)
         return torch.cat([(slope.to_dense() * unit).float().flatten() for slope, unit in pairs])

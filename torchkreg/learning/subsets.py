@@ -1,4 +1,4 @@
-"""Parts of a stored support, as layers of their own, and their losses."""
+"""Parts of a stored support, as layers of their own."""
 
 import copy
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchkreg.layer import KernelLayer
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.scores import weighted
 
 HELD_OUT_SHARE = 0.2
 
@@ -69,17 +69,6 @@ class Trainee:
 
     def held_out_loss(self, rows: Tensor) -> Tensor:
         """The loss at other `rows` of the whole model."""
-        return _loss(self.model, self.layer(self.model.support_inputs[rows]), rows)
-
-
-def leave_one_out_loss(model: KernelLayer, rows: Tensor) -> Tensor:
-    """The leave-one-out loss of some stored `rows`, against the whole support."""
-    if len(rows) == len(model.support_inputs):
-        return model.leave_one_out_loss()
-    on_rows = isinstance(model, ExtrinsicSmoother)
-    return _loss(model, model.leave_one_out(rows) if on_rows else model.leave_one_out()[rows], rows)
-
-
-def _loss(model: KernelLayer, predictions: Tensor, rows: Tensor) -> Tensor:
-    errors, weights = model.errors(predictions, model.support_targets[rows]), model.support_weights
-    return errors.mean() if weights is None else (errors * weights[rows]).sum() / weights[rows].sum()
+        predictions = self.layer(self.model.support_inputs[rows])
+        errors = self.model.errors(predictions, self.model.support_targets[rows])
+        return weighted(self.model, errors, rows).mean()

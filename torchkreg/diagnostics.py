@@ -1,0 +1,143 @@
+"""What a prediction rests on. Each function takes a fitted layer, and needs memory linear in m + n.
+
+The smoother and ridge are linear in their targets: a prediction is Σ l_j y_j, before any projection
+onto a manifold. The l_j are the weights meant here. Those of ridge and of degree 1 can be negative.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchkreg.embeddings.base import evaluating
+from torchkreg.kernels import is_built_in
+from torchkreg.layer import KernelLayer
+from torchkreg.nearness import Nearness, embedded, reduce, stored_support
+from torchkreg.progress import progress
+from torchkreg.reduction import Support
+from torchkreg.reduction.torch_loop import row_slices
+from torchkreg.smoother import ExtrinsicSmoother
+
+__all__ = ["Heaviest", "distance_to_support", "effective_sample_size", "heaviest", "is_far"]
+
+# The square of each of these kernels is the same kernel, at this fraction of the bandwidth.
+SQUARED_BANDWIDTH = {"gaussian": math.sqrt(0.5), "laplace": 0.5}
+TREE_COLUMNS = 16  # In more dimensions a k-d tree visits most points.
+
+
+class Heaviest(NamedTuple):
+    """`rows` (..., k) of the support, and their float64 `weights` (..., k), largest in magnitude first."""
+
+    rows: Tensor
+    weights: Tensor
+
+
+@torch.no_grad()
+def distance_to_support(model: KernelLayer, query: Any) -> Tensor:
+    """The distance (...) from `query` (..., *input shape) to the nearest support point, in the embedding.
+
+    It is in float64, and may be short by a tenth of the distance between close neighbours in the support.
+    """
+    nearness, (points, shape) = Nearness.of(stored_support(model)), embedded(model, query)
+    return nearness.nearest(points).view(shape)
+
+
+@torch.no_grad()
+def is_far(model: KernelLayer, query: Any) -> Tensor:
+    """Whether `query` (..., *input shape) lies where the model can only extrapolate, as booleans (...).
+
+    It does if it is further from the support than 99% of the support's rows are from their nearest
+    neighbours in other groups. A distance below both the bandwidth and a tenth of the data's radius is near.
+    """
+    nearness, (points, shape) = Nearness.of(stored_support(model)), embedded(model, query)
+    return nearness.is_far(points, model.bandwidth.item()).view(shape)
+
+
+@torch.no_grad()
+def effective_sample_size(model: KernelLayer, query: Any) -> Tensor:
+    """(Σ l_j)² / Σ l_j² (...) at `query` (..., *input shape), in float64.
+
+    A plain mean of this many independent rows would be as noisy as the prediction. It can be large far from
+    the data, where ridge returns the overall mean, so read it beside `is_far`.
+    """
+    support, (points, shape) = stored_support(model), embedded(model, query)
+    if _is_local_mean(model) and model.kernel.name in SQUARED_BANDWIDTH:
+        bandwidth, name = model.bandwidth.item(), model.kernel.name
+        # The two log masses nearly cancel for a distant query, which float32 would not survive.
+        support = support.double()
+        squares = support if support.weights is None else _with_squared_weights(support)
+        log_squares = reduce(squares, points, bandwidth * SQUARED_BANDWIDTH[name], kernel=name)[1]
+        return (2 * reduce(support, points, bandwidth, kernel=name)[1] - log_squares).exp().view(shape)
+    sizes = points.new_empty(len(points), dtype=torch.float64)
+
+    def record(rows: slice, weights: Tensor) -> None:
+        sizes[rows] = (weights.sum(1).square() / weights.square().sum(1)).nan_to_num(0)
+
+    _visit_weights(model, points, record)
+    return sizes.view(shape)
+
+
+@torch.no_grad()
+def heaviest(model: KernelLayer, query: Any, k: int = 5) -> Heaviest:
+    """The `k` rows of the support, or all if fewer, that weigh most at `query` (..., *input shape)."""
+    if not isinstance(k, int) or k < 1:
+        raise ValueError(f"k must be a positive integer; got {k!r}")
+    support, (points, shape) = stored_support(model), embedded(model, query)
+    k = min(k, len(support.points))
+    if (
+        _is_local_mean(model)
+        and support.weights is None
+        and points.is_cpu
+        and points.shape[1] <= TREE_COLUMNS
+    ):
+        found = _nearest_rows(model, support, points, k)
+    else:
+        size = len(points), k
+        found = Heaviest(
+            points.new_empty(size, dtype=torch.int64), points.new_empty(size, dtype=torch.float64)
+        )
+
+        def record(rows: slice, weights: Tensor) -> None:
+            found.rows[rows] = weights.abs().topk(k).indices
+            found.weights[rows] = weights.gather(1, found.rows[rows])
+
+        _visit_weights(model, points, record)
+    return Heaviest(found.rows.view(*shape, k), found.weights.view(*shape, k))
+
+
+def _is_local_mean(model: KernelLayer) -> bool:
+    return isinstance(model, ExtrinsicSmoother) and model.degree == 0 and is_built_in(model.kernel)
+
+
+def _with_squared_weights(support: Support) -> Support:
+    def build() -> Support:
+        squares = Support(support.points, support.values[:, :1], loop=support.loop, kept=support.kept)
+        assert support.log_weights is not None
+        squares.log_weights = 2 * support.log_weights  # The weights' own squares could underflow.
+        return squares
+
+    return support.derived("squared weights", build)
+
+
+def _nearest_rows(model: KernelLayer, support: Support, points: Tensor, k: int) -> Heaviest:
+    """Every built-in kernel falls with distance, so the nearest rows are the heaviest."""
+    from scipy.spatial import KDTree
+
+    tree = support.derived("k-d tree", lambda: KDTree(support.points.numpy(), balanced_tree=False))
+    distances, rows = map(
+        torch.from_numpy, tree.query(points.numpy(), range(1, k + 1), workers=torch.get_num_threads())
+    )
+    bandwidth = model.bandwidth.item()
+    log_mass = reduce(support.double(), points, bandwidth, kernel=model.kernel.name)[1]
+    return Heaviest(
+        rows, (model.kernel.log_profile((distances / bandwidth).square()) - log_mass[:, None]).exp()
+    )
+
+
+def _visit_weights(model: KernelLayer, points: Tensor, record: Callable[[slice, Tensor], None]) -> None:
+    tiles = list(row_slices(len(points), len(model.support_inputs) // 4, points.device))
+    with evaluating(model.embedding):
+        for rows in progress("weighing the support", tiles):
+            record(rows, model._equivalent_weights(points[rows]))

@@ -1,0 +1,124 @@
+"""Prediction regions around a fitted layer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchkreg.embeddings.base import evaluating
+from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
+from torchkreg.intervals.quantile import RankedScores
+from torchkreg.intervals.scale import ErrorScale
+from torchkreg.layer import KernelLayer
+from torchkreg.nearness import Nearness, embedded, stored_support
+
+
+class Interval(NamedTuple):
+    """`prediction`, `lower` and `upper`, each (..., *target shape)."""
+
+    prediction: Tensor
+    lower: Tensor
+    upper: Tensor
+
+
+class Ball(NamedTuple):
+    """The targets within `radius` (...) of `centre` (..., *target shape), which is the prediction."""
+
+    centre: Tensor
+    radius: Tensor
+
+
+class Conformal:
+    """Regions that hold a new target with a given probability, for a fitted smoother, ridge or discriminant.
+
+    They are calibrated on the model's leave-one-out errors, so no data is held back. That happens on first
+    use, and again whenever the model has changed. Sample weights count in the coverage. If the model was
+    fitted with groups, the coverage is for a row of a new group.
+
+    Example:
+        >>> from torchkreg import ExtrinsicSmoother
+        >>> x = torch.linspace(0, 6, 200)
+        >>> model = ExtrinsicSmoother().fit(x, x.sin() + 0.1 * torch.randn(200))
+        >>> prediction, lower, upper = Conformal(model).interval([1.0, 2.0], coverage=0.9)
+    """
+
+    def __init__(self, model: KernelLayer) -> None:
+        stored_support(model)
+        self.model = model
+        self._state: tuple[Fingerprint, dict[str, Any]] | None = None
+        self._calibrations: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def interval(self, query: Any, coverage: float = 0.9) -> Interval:
+        """An interval for each number in the target at `query` (..., *input shape), each at `coverage`."""
+        if self.model.output is not None:
+            raise ValueError("targets on a manifold have no lower and upper ends: use ball(query)")
+        prediction, radii = self._radii("interval", _differences, query, coverage)
+        radii = radii.view(prediction.shape)
+        return Interval(prediction, prediction - radii, prediction + radii)
+
+    @torch.no_grad()
+    def ball(self, query: Any, coverage: float = 0.9) -> Ball:
+        """A ball for the whole target at `query` (..., *input shape): geodesic, if there is an `output`."""
+        centre, radii = self._radii("ball", self._distances, query, coverage)
+        return Ball(centre, radii[..., 0])
+
+    @torch.no_grad()
+    def classes(self, query: Any, coverage: float = 0.9) -> Tensor:
+        """Which classes (..., classes) are plausible at `query` (..., *input shape), as booleans.
+
+        The columns are the discriminant's `classes`, or those of the one-hot targets of another layer.
+        A set always has the likeliest class, and has them all for a query far from the data.
+        """
+        nearness, scores = self._calibration("classes", self._calibrate_classes)
+        limit, (points, shape) = scores.limit(coverage), embedded(self.model, query)
+        probabilities = getattr(self.model, "predict_proba", self.model.predict)(query)
+        likeliest = probabilities == probabilities.amax(-1, keepdim=True)
+        far = nearness.is_far(points, self.model.bandwidth.item()).view(*shape, 1)
+        return (-probabilities.double() <= limit) | likeliest | far
+
+    def _radii(
+        self, kind: str, measure: Callable[[Tensor, Tensor], Tensor], query: Any, coverage: float
+    ) -> tuple[Tensor, Tensor]:
+        if hasattr(self.model, "predict_proba"):
+            raise ValueError(f"a discriminant predicts labels, which have no {kind}: use classes(query)")
+        scale, scores = self._calibration(kind, lambda nearness: self._calibrate(nearness, measure))
+        limit, (points, shape) = scores.limit(coverage), embedded(self.model, query)
+        prediction = self.model.predict(query)
+        return prediction, (limit * scale(points)).to(prediction.dtype).view(*shape, len(limit))
+
+    def _distances(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.model.errors(a, b).sqrt()[:, None]
+
+    def _calibrate(
+        self, nearness: Nearness, measure: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[ErrorScale, RankedScores]:
+        targets = self.model.support_targets[nearness.rows]
+        sizes = measure(self.model.leave_one_out()[nearness.rows], targets)
+        scale = ErrorScale(nearness, sizes, lambda rows, others: measure(targets[rows], targets[others]))
+        return scale, RankedScores(sizes / scale.left_out, nearness.weights, nearness.groups)
+
+    def _calibrate_classes(self, nearness: Nearness) -> tuple[Nearness, RankedScores]:
+        targets = self.model.support_targets
+        if targets.ndim != 2 or (targets.sum(1) != 1).any() or ((targets != 0) & (targets != 1)).any():
+            raise ValueError("class sets need a discriminant, or one-hot targets of shape (n, classes)")
+        probabilities, labels = self.model.leave_one_out(), targets.long().argmax(1)
+        scores = -probabilities.double().gather(1, labels[:, None])[nearness.rows]
+        return nearness, RankedScores(scores, nearness.weights, nearness.groups)
+
+    def _calibration(self, kind: str, calibrate: Callable[[Nearness], Any]) -> Any:
+        """What `calibrate` gives for the model as it is now."""
+        model, support = self.model, stored_support(self.model)
+        with evaluating(model.embedding), torch.inference_mode(False), torch.no_grad():
+            fingerprint = Fingerprint((), model, lambda: model(model.support_inputs[:PROBE_ROWS]))
+            settings = model._settings()
+            if self._state is None or not fingerprint.matches(self._state[0]) or settings != self._state[1]:
+                self._state, self._calibrations = (fingerprint, settings), {}
+            if kind not in self._calibrations:
+                self._calibrations[kind] = calibrate(Nearness.of(support))
+        return self._calibrations[kind]
+
+
+def _differences(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double() - b).abs().reshape(len(a), -1)

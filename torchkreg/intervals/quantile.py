@@ -1,0 +1,51 @@
+"""The conformal quantile of weighted, grouped scores."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchkreg.scores import mean_and_error
+
+# One row stands for the query, as in all conformal prediction. The other pays for tuning on the very
+# errors that calibrate, which was measured to cost nearly 1/n of coverage.
+SPARE_ROWS = 2
+SLACK = 1e-9  # Rounding must not move a level that falls exactly on a row to the next one.
+
+
+class RankedScores:
+    """Scores (n, C) with positive weights (n,) and integer groups (n,), sorted once for any coverage."""
+
+    def __init__(self, scores: Tensor, weights: Tensor, groups: Tensor) -> None:
+        self.scores, (self.sorted, order) = scores, scores.T.contiguous().sort(1)
+        self.shares = weights / weights.sum()
+        self.cumulative = self.shares[order].cumsum(1)
+        self.groups = groups if len(groups.unique()) < len(groups) else None
+
+    def limit(self, coverage: float) -> Tensor:
+        """The score (C,) that a new row stays within, with probability `coverage`.
+
+        With equal weights and no groups, it is the ⌈(n + 2) · coverage⌉-th smallest. Otherwise the number
+        of independent rows that the scores are worth takes the place of n in that correction.
+        """
+        if not 0 < coverage < 1:
+            raise ValueError(f"coverage must lie between 0 and 1, such as 0.9; got {coverage!r}")
+        if (needed := math.ceil(SPARE_ROWS * coverage / (1 - coverage) * (1 - SLACK))) > len(self.shares):
+            raise ValueError(
+                f"a coverage of {coverage} needs at least {needed} rows with positive weight, "
+                f"but the model has {len(self.shares)}; ask for less, or fit on more data"
+            )
+        rows = (1 / self.shares.square().sum()).expand(len(self.sorted))
+        if self.groups is not None:
+            rows = rows.minimum(self._worth(self._quantile(torch.full_like(rows, coverage))))
+        return self._quantile(coverage * (1 + SPARE_ROWS / rows))
+
+    def _quantile(self, level: Tensor) -> Tensor:
+        rank = torch.searchsorted(self.cumulative, level[:, None] - SLACK).clamp_max(len(self.shares) - 1)
+        return self.sorted.gather(1, rank)[:, 0]
+
+    def _worth(self, limits: Tensor) -> Tensor:
+        """How many independent rows (C,) would tell the share of scores within `limits` (C,) as precisely."""
+        shares = [mean_and_error(c.double(), self.shares, self.groups) for c in (self.scores <= limits).T]
+        worth = [p * (1 - p) / error**2 if error > SLACK else math.inf for p, error in shares]
+        return limits.new_tensor(worth).clamp_min(1)

@@ -199,6 +199,11 @@ def test_one_number_for_each_point():
     close(OutputSpace(geoopt.Euclidean()).squared_distance(x, 0 * x), x.square().sum(-1))
 
 
+def test_lists_and_integers_are_float64():
+    close(frechet_mean(SPD(), [[[1, 0], [0, 1]], [[9, 0], [0, 1]]]), tensor([3, 1]).diag())
+    close(manifolds.preshape(torch.tensor([[1, 5], [3, 5]])), tensor([[-1, 0], [1, 0]]) / math.sqrt(2))
+
+
 def test_scaled_pickles():
     space = pickle.loads(pickle.dumps(corrected(geoopt.Scaled(geoopt.Sphere(), 3.0))))
     assert space.dist(*on_circle(tensor([0, 1]))) == pytest.approx(3)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from torchkreg.checks import precision
+from torchkreg.checks import cast, precision
 
 
 class Embedding(nn.Module):
@@ -31,12 +31,24 @@ class InvalidInputError(ValueError):
         return "{} cannot embed row {}. {}".format(*self.args)
 
 
+def embed(embedding: nn.Module, rows: Tensor) -> Tensor:
+    """`embedding(rows)`, in the dtype that it takes.
+
+    Our own modules at its head keep the precision of the rows, since a timestamp cast for a later float32
+    layer would have lost its angle.
+    """
+    dtype = input_dtype(embedding, rows)
+    if dtype != precision(rows) and type(embedding) is nn.Sequential and isinstance(embedding[0], Embedding):
+        return embed(embedding[1:], embed(embedding[0], rows))
+    return embedding(cast(rows, dtype))
+
+
 def embed_in_chunks(embedding: nn.Module, rows: Tensor, step: int) -> Tensor:
-    """`embedding(rows)`, `step` rows at a time. An error counts its row from the first of all."""
+    """`embed`, `step` rows at a time. An error counts its row from the first of all."""
     parts: list[Tensor] = []
     try:
         for part in rows.split(step):
-            parts.append(embedding(part))
+            parts.append(embed(embedding, part))
     except InvalidInputError as error:
         name, row, reason = error.args
         raise InvalidInputError(name, step * len(parts) + row, reason) from None
@@ -61,7 +73,7 @@ def is_repeatable(embedding: nn.Module | None) -> bool:
 
 def input_dtype(embedding: nn.Module | None, inputs: Tensor) -> torch.dtype:
     """The dtype in which `embedding` takes `inputs`: torch's own layers insist on that of their weights."""
-    for module in [] if embedding is None else _foreign(embedding):
+    for module in [] if embedding is None or isinstance(embedding, Embedding) else _foreign(embedding):
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             return inputs.dtype
         for parameter in module.parameters(recurse=False):

@@ -11,11 +11,15 @@ from torchkreg.embeddings.base import Embedding, InvalidInputError
 from torchkreg.tracing import is_concrete, without_autocast
 
 
+def count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
+    return int(value)
+
+
 def size(value: Any, name: str, least: int = 1) -> int | None:
     """A constructor's size argument, which None leaves to the data."""
-    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):
-        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
-    return None if value is None else int(value)
+    return None if value is None else count(value, name, least)
 
 
 class CheckedEmbedding(Embedding):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchkreg.embeddings.checked import CheckedEmbedding, size
+from torchkreg.embeddings.checked import CheckedEmbedding, count
 from torchkreg.manifolds.linalg import identity_like
 
 
@@ -17,7 +17,7 @@ class Scale(CheckedEmbedding):
     """
 
     def __init__(self, features: int) -> None:
-        super().__init__(size(features, "features"))
+        super().__init__(count(features, "features"))
         self.log_scale = nn.Parameter(torch.zeros(features))
 
     @property
@@ -45,8 +45,8 @@ class LowRank(CheckedEmbedding):
     """
 
     def __init__(self, features: int, rank: int) -> None:
-        super().__init__(size(features, "features"))
-        size(rank, "rank")
+        super().__init__(count(features, "features"))
+        count(rank, "rank")
         if rank > features:
             raise ValueError(f"rank must be at most features, {features}; got {rank}")
         self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(rank, features)))

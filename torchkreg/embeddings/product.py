@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg import checks
-from torchkreg.embeddings.base import Embedding, declared, input_dtype
+from torchkreg.embeddings.base import Embedding, declared, embed
 from torchkreg.tracing import is_concrete
 
 
@@ -42,9 +42,8 @@ class Product(Embedding):
         named = [column for columns in self.columns for column in columns]
         if x.ndim == 0 or x.shape[-1] <= max(named):
             raise ValueError(f"Product reads column {max(named)}, but its input has shape {tuple(x.shape)}")
-        points = []
-        for part, columns in zip(self.parts, self.columns, strict=True):
-            points.append(part(_take(x, columns).to(input_dtype(part, x))))
+        pairs = zip(self.parts, self.columns, strict=True)
+        points = [embed(part, _take(x, columns)) for part, columns in pairs]
         plain = [column for column in range(x.shape[-1]) if column not in named]
         if is_concrete():
             known = [declared(part, "intrinsic_dimension") for part in self.parts]
@@ -52,7 +51,9 @@ class Product(Embedding):
                 dimension or min(len(columns), embedded.shape[-1])
                 for dimension, columns, embedded in zip(known, self.columns, points, strict=True)
             )
-        return torch.cat([*points, _take(x, plain)] if plain else points, -1)
+        points += [_take(x, plain)] if plain else []
+        dtype = x.dtype if x.is_floating_point() else checks.precision(x)
+        return torch.cat([checks.cast(part, dtype) for part in points], -1)
 
     def extra_repr(self) -> str:
         return f"columns={self.columns}"

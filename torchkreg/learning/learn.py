@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchkreg import checks
 from torchkreg.bandwidths import spread
 from torchkreg.embeddings.base import evaluating, is_repeatable
-from torchkreg.embeddings.checked import size
+from torchkreg.embeddings.checked import count, size
 from torchkreg.layer import KernelLayer
 from torchkreg.learning import optimisers
 from torchkreg.learning.parameters import (
@@ -70,7 +70,7 @@ def learn_embedding(
         True
     """
     embedding = _checked(model)
-    size(steps, "steps")
+    count(steps, "steps")
     size(batch_size, "batch_size", 2)
     checks.positive_number(learning_rate, "learning_rate")
     with torch.inference_mode(False), torch.enable_grad():
@@ -143,7 +143,7 @@ def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int
 
 def _search(layer: KernelLayer, factors: dict[nn.Module, Tensor], steps: int) -> None:
     rows, coordinates = Rows(layer), Coordinates(layer, factors)
-    scored, count = rows.draw(rows.all, SCORED_ROWS), sum(coordinates.sizes)
+    scored, width = rows.draw(rows.all, SCORED_ROWS), sum(coordinates.sizes)
     seen: list[Tensor] = []
 
     def errors() -> Tensor:
@@ -155,18 +155,18 @@ def _search(layer: KernelLayer, factors: dict[nn.Module, Tensor], steps: int) ->
         return found.mean()
 
     with evaluating(layer.embedding):
-        optimisers.quasi_newton(coordinates, loss, len(scored), min(steps, 10 * count))
+        optimisers.quasi_newton(coordinates, loss, len(scored), min(steps, 10 * width))
         # A smoother's loss dips wherever an isolated row changes its nearest point. Many rows even that out.
         best = min(seen, key=torch.mean)
         rough = isinstance(layer, ExtrinsicSmoother) and best.sum() ** 2 < SMOOTH_ROWS * best.square().sum()
-        if rough and count <= BAGGED_PARAMETERS:
+        if rough and width <= BAGGED_PARAMETERS:
             optimisers.bag(coordinates, errors, seen[0].mean().item())
 
 
 def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
-    count = sum(parameter.numel() for parameter in parameters)
+    width = sum(parameter.numel() for parameter in parameters)
     flat = not any(isinstance(parameter, geoopt.ManifoldParameter) for parameter in parameters)
-    return flat and count <= min(FEW_PARAMETERS, rows / ROWS_PER_PARAMETER)
+    return flat and width <= min(FEW_PARAMETERS, rows / ROWS_PER_PARAMETER)
 
 
 @torch.no_grad()

@@ -23,6 +23,7 @@ from .sphere import arc_velocity, follow_arc, squared_arc
 
 def preshape(landmarks: Tensor) -> Tensor:
     """Landmarks (..., k, dim), centred and scaled to norm 1. NaN where they all coincide."""
+    landmarks = landmarks if landmarks.is_floating_point() else landmarks.double()
     # Measuring from the first landmark is exact for a small shape far from the origin.
     relative = landmarks - landmarks[..., :1, :]
     centred = relative - relative.mean(-2, keepdim=True)
@@ -42,7 +43,10 @@ def _turned(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
 
 def _volumes(x: Tensor) -> Tensor:
     """Signed volumes (..., k) of each `dim` consecutive landmarks, which a mirror image negates."""
-    return torch.linalg.det(torch.stack([x.roll(-shift, -2) for shift in range(x.shape[-1])], -2))
+    corners = [x.roll(-shift, -2) for shift in range(x.shape[-1])]
+    if len(corners) == 3:  # `det` has the gradient 0 at a singular matrix, as for landmarks in one plane.
+        return (corners[0] * torch.linalg.cross(corners[1], corners[2])).sum(-1)
+    return torch.linalg.det(torch.stack(corners, -2))
 
 
 def _with_handedness(x: Tensor, volumes: Tensor) -> Tensor:

@@ -1,32 +1,22 @@
 """The face of a manifold that the layers see."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import geoopt
 import torch
 from torch import Tensor, nn
 
-from ..tracing import without_autocast
+from .. import checks
+from ..tracing import is_concrete, without_autocast
 from .catalogue import corrected
-from .space import Space, values_are_hidden, warn_not_unique
+from .space import Space, warn_not_unique
 
 
-def first_row(flags: Tensor) -> tuple[tuple[int, ...], str]:
-    """The index of the first flag that is set, and words for it."""
-    index = tuple(flags.nonzero()[0].tolist())
-    others = int(flags.sum()) - 1
-    words = f"row {index[0] if len(index) == 1 else index}" if index else "the point"
-    return index, f"{words} (and {others} more)" if others else words
-
-
-def checked(space: Space, points: Tensor, name: str) -> Tensor:
+def checked(space: Space, points: Any, name: str) -> Tensor:
     """`points` (..., *point_shape) moved onto `space`, or a ValueError if rounding cannot explain the gap."""
-    if isinstance(points, geoopt.ManifoldTensor):
-        points = points.as_subclass(Tensor)
-    if not points.is_floating_point():
-        if points.is_complex():
-            raise ValueError(f"{name} must be real, got {points.dtype}")
-        points = points.to(torch.get_default_dtype())
+    points = checks.as_tensor(points, name)
+    points = points if points.is_floating_point() else points.to(checks.precision(points))
     fits, reason = (
         space._check_shape(tuple(points.shape), name)
         if points.ndim >= space.ndim
@@ -36,18 +26,15 @@ def checked(space: Space, points: Tensor, name: str) -> Tensor:
         raise ValueError(
             f"{name} has shape {tuple(points.shape)}, which does not fit the {space!r}: {reason}"
         )
-    if values_are_hidden():
+    if not is_concrete():
         return space.snap(points)[0]
-    broken = ~points.isfinite().flatten(-space.ndim).all(-1)
-    if broken.any():
-        raise ValueError(f"{name}: {first_row(broken)[1]} holds NaN or infinity")
+    checks.require_finite(points, name, points.ndim - space.ndim)
     with without_autocast(points.device):
         snapped, distance, off = space.snap(points)
     if off.any():
-        index, row = first_row(off)
         raise ValueError(
-            f"{name}: {row} is not on the {space!r}, at a distance of {float(distance[index]):.3g} from it. "
-            f"{space.requirement}".strip()
+            f"{name}: {checks._first(off, off.ndim)} is not on the {space!r}, at a distance of "
+            f"{float(distance[off][0]):.3g} from it. {space.requirement}".strip()
         )
     return snapped
 
@@ -71,7 +58,7 @@ class OutputSpace(nn.Module):
         """`points` (..., *point_shape) moved exactly onto the manifold, differentiably.
 
         Raises a ValueError with `name`, the row and its distance if rounding cannot explain the gap. Under
-        `torch.compile` and `vmap` only the shape is checked.
+        `torch.compile` and `torch.func` only the shape is checked.
         """
         return checked(self.manifold, points, name)
 

@@ -7,6 +7,7 @@ import geoopt
 import torch
 from torch import Tensor
 
+from ..tracing import is_concrete
 from .scalar import safe_sqrt
 
 Shape = tuple[int, ...]
@@ -19,17 +20,9 @@ class NotUniqueWarning(UserWarning):
     """Several points are equally good as a mean, and one of them was returned."""
 
 
-def values_are_hidden() -> bool:
-    """Whether Python cannot branch on tensors here: in a compiled graph, or under vmap."""
-    if torch.compiler.is_compiling():
-        return True
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
-    return any(transform.key() == torch._C._functorch.TransformType.Vmap for transform in transforms)
-
-
 def warn_not_unique(tied: Tensor, manifold: geoopt.Manifold) -> None:
     """Warn if any of `tied` is set, where its values can be seen."""
-    if not values_are_hidden() and tied.any():
+    if is_concrete() and tied.any():
         warnings.warn(
             f"The mean on the {manifold!r} is not unique for {int(tied.sum())} of {tied.numel()} rows, "
             "whose weighted points cancel out. A valid point was returned for each.",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..output import first_row
+from ... import checks
 from ..space import Space
 from .batch import Batch
 from .chart import lowered
@@ -56,11 +56,10 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
             ) from error
     failed = ~(residuals <= stopping.eased)
     if failed.any():
-        index, row = first_row(failed)
         raise ConvergenceError(
-            f"The Fréchet mean on the {space!r} did not converge for {row}: its residual is "
-            f"{float(residuals[index]):.3g}, above the tolerance {stopping.eased:.3g}, with max_iterations="
-            f"{stopping.max_iterations}. Raise either, or use the extrinsic mean."
+            f"The Fréchet mean on the {space!r} did not converge for {checks._first(failed, 1)}: "
+            f"its residual is {float(residuals[failed][0]):.3g}, above the tolerance {stopping.eased:.3g}, "
+            f"with max_iterations={stopping.max_iterations}. Raise either, or use the extrinsic mean."
         )
     return means, ties
 

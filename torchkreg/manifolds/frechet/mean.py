@@ -7,15 +7,16 @@ import geoopt
 import torch
 from torch import Tensor
 
+from ... import checks
 from ...tracing import without_autocast
 from ..catalogue import corrected
 from ..lorentz import Lorentz
-from ..output import checked, first_row
+from ..output import checked
 from ..product import ProductManifold, flatten_after
 from ..quaternions import Quaternions
 from ..rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
 from ..scaled import Scaled
-from ..space import Space, values_are_hidden, warn_not_unique
+from ..space import Space, warn_not_unique
 from ..sphere import Sphere
 from ..stereographic import PoincareBall, Stereographic
 from ..torus import Torus
@@ -51,11 +52,11 @@ def frechet_mean(
     The minimum is global on the torus and in flat spaces, and with positive weights in spaces without
     positive curvature. Elsewhere it is the local minimum reached from the extrinsic mean.
     """
-    if values_are_hidden():
+    if any(t.key().name == "Vmap" for t in torch._C._functorch.get_interpreter_stack() or ()):
         raise RuntimeError("frechet_mean cannot run under vmap; give it leading batch dimensions instead")
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"tolerance must be positive, got {tolerance}")
-    points = torch.as_tensor(points)
+    points = checks.as_tensor(points, "points")
     space = manifold if isinstance(manifold, Space) else corrected(manifold).to(points.device)
     scalars = points.ndim == 1 and space.check_point(points[:, None])
     points = checked(space, points[:, None] if scalars else points, "points")
@@ -72,8 +73,8 @@ def _checked_weights(weights: Any, points: Tensor, point_ndim: int) -> Tensor:
         raise ValueError(f"points must be (..., n, *point_shape) with n > 0, got shape {tuple(points.shape)}")
     if weights is None:
         return points.new_ones(listing[-1])
-    if not isinstance(weights, Tensor) or weights.dtype not in (torch.float32, torch.float64):
-        weights = torch.as_tensor(weights, dtype=torch.float64, device=points.device)
+    weights = checks.as_tensor(weights, "weights")
+    weights = weights.to(points.device, checks.precision(weights))
     clash = any(1 not in (a, b) and a != b for a, b in zip(listing[::-1], weights.shape[::-1], strict=False))
     if clash or weights.shape[-1:] != listing[-1:]:
         raise ValueError(
@@ -83,8 +84,7 @@ def _checked_weights(weights: Any, points: Tensor, point_ndim: int) -> Tensor:
     sums = weights.detach().sum(-1)
     unusable = ~(sums.isfinite() & (sums > 0))
     if unusable.any():
-        index, row = first_row(unusable if unusable.ndim else unusable[None])
-        total = float(sums[index] if sums.ndim else sums)
+        row, total = checks._first(unusable, unusable.ndim), float(sums[unusable][0])
         raise ValueError(f"weights must have a positive, finite sum, but {row} sums to {total:.3g}")
     return weights
 

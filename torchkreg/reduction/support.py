@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchkreg import checks
-from torchkreg.kernels import Kernel, is_built_in
-from torchkreg.reduction import autograd, torch_loop
+from torchkreg.kernels import Kernel, gaussian, is_built_in
+from torchkreg.reduction import autograd, mesh, torch_loop
 from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph, without_autocast
 
@@ -59,6 +59,10 @@ class Support:
         other = self.with_values(values)
         other.loop, other.kept = loop, True
         return other
+
+    def elsewhere(self, points: Tensor, values: Tensor, weights: Tensor) -> "Support":
+        """A support of other points, on the same loop."""
+        return Support(points, values, weights, loop=self.loop)
 
     def derived(self, name: str, make: Callable[[], T]) -> T:
         """`make()`, which depends on this support alone. A kept support computes it once."""
@@ -110,7 +114,7 @@ class Support:
 
         batch = math.prod(torch.broadcast_shapes(query.shape[:-2], self.points.shape[:-2]))
         # Taller tiles than the torch loop's, since `combine` has its own cost for each call.
-        per_row = batch * self.points.shape[-2] // 4
+        per_row = batch * self.points.shape[-2] // (16 if query.is_cpu else 4)
         result, log_mass = torch_loop.map_rows(tile, query.shape[-2], per_row, query.device, dim=-2)
         return result if query_groups is None else checks.with_support(result, log_mass[..., 0], validate)
 
@@ -120,7 +124,7 @@ class Support:
         """The mean of `average`. A query with no support is an error if `validate`, and NaN otherwise."""
         if query_groups is None and self.loop is None and query.is_cpu and is_concrete():
             work = (query.numel() // query.shape[-1] + 8) * self.points.numel()
-            if work <= torch_loop.TILE_ELEMENTS["cpu"]:
+            if work <= autograd.SMALL_WORK:
                 return torch_loop.small_mean(
                     query, self.points, self.values, bandwidth, self.log_weights, kernel
                 )
@@ -141,14 +145,14 @@ class Support:
         if not batched:
             # Batches of queries against one support are just more queries.
             rows = query.shape[:-1]
-            query_groups = None if query_groups is None else query_groups.expand(rows).reshape(1, -1)
-            mean, log_mass = self._reduce(
-                query.reshape(1, -1, query.shape[-1]),
-                bandwidth[None],
-                kernel,
-                query_groups,
-                lambda t, _: t[None],
-            )
+            query_groups = None if query_groups is None else query_groups.expand(rows).reshape(-1)
+            query, nodes = query.reshape(-1, query.shape[-1]), None
+            if kernel.log_profile is gaussian and is_concrete() and not in_forward_mode():
+                nodes = mesh.mesh_for(query, self, bandwidth, query_groups is not None)
+            if nodes is None:
+                mean, log_mass = self.direct_average(query, bandwidth, kernel, query_groups)
+            else:
+                mean, log_mass = mesh.average(nodes, query, self, bandwidth, query_groups)
             return mean.view(*rows, mean.shape[-1]), log_mass.view(rows)
         shapes = [t.shape[:-2] for t in (query, self.points, self.values)]
         shapes += [t.shape[:-1] for t in (self.weights, groups, query_groups) if t is not None]
@@ -162,6 +166,16 @@ class Support:
         once = Support(self.points, self.values, self.weights, groups, loop=self.loop)
         mean, log_mass = once._reduce(flat(query, 2), flat(bandwidth, 0), kernel, query_groups, flat)
         return mean.view(*batch, *mean.shape[1:]), log_mass.view(*batch, log_mass.shape[1])
+
+    def direct_average(
+        self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`average` for `query` (m, D) and no batches, pair by pair rather than through a mesh."""
+        query_groups = None if query_groups is None else query_groups[None]
+        mean, log_mass = self._reduce(
+            query[None], bandwidth[None], kernel, query_groups, lambda t, _: t[None]
+        )
+        return mean.squeeze(0), log_mass.squeeze(0)
 
     def _reduce(
         self,

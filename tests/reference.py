@@ -35,3 +35,12 @@ def kernel_average(query, points, values, bandwidth, **options):
 
 def sphere(*shape, dtype=torch.float32):
     return torch.nn.functional.normalize(torch.randn(*shape, dtype=dtype), dim=-1)
+
+
+def local_linear_weights(query, points, bandwidth, **options):
+    """Row i holds the intercept's weights in a ridge fit of 1 and points − query[i], solved as written."""
+    weights = log_weights(query, points, bandwidth, **options).softmax(-1)
+    design = torch.nn.functional.pad(points.double()[None] - query.double()[:, None], (1, 0), value=1)
+    ridge = torch.diag(torch.tensor([0.0] + [0.01] * points.shape[1], dtype=torch.float64)) * bandwidth**2
+    weighted = design.mT * weights[:, None]
+    return torch.linalg.solve(weighted @ design + ridge, weighted)[:, 0]

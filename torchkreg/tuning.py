@@ -13,7 +13,7 @@ from torchkreg.progress import progress
 
 RACE_ROWS = 2**11  # Up to here every bandwidth is scored on every row.
 TUNING_ROWS = 2**17  # Past here a fixed sample of rows is scored, each still against the whole support.
-TORCH_PAIRS = 2**21  # A whole search this small ends before Numba would have loaded.
+TORCH_PAIRS = 2**20  # A whole search this small ends before Numba would have loaded.
 CONTENDER = 1.1  # A bandwidth within this factor of the least loss is scored again by the dearer estimate.
 
 RowErrors = Callable[[float, Tensor | slice], Tensor]  # from a log bandwidth and rows

@@ -71,11 +71,18 @@ def _over_tiles(
     totals: list[Any] = [[] if rowwise else 0 for rowwise in by_row]
     for rows in torch_loop.row_slices(query.shape[1], points.numel(), query.device):
         groups = None if query_groups is None else query_groups[:, rows], point_groups
-        tensors = [query[:, rows], points, values, bandwidth, log_weights, *(c[:, rows] for c in cotangents)]
+        tensors = [query[:, rows], points, values, bandwidth, log_weights]
+        # Unlike a slice, `narrow` works on the gradients that `is_grads_batched=True` passes.
+        tensors += [c.narrow(1, rows.start, tensors[0].shape[1]) for c in cotangents]
         with without_autocast(query.device):
             parts = tile(rows, partial(_tile_gradients, kernel, groups), tensors)
         totals = [[*t, p] if r else t + p for t, p, r in zip(totals, parts, by_row, strict=True)]
     return [torch.cat(total, 1) if rowwise else total for total, rowwise in zip(totals, by_row, strict=True)]
+
+
+def _torch_gradients(inputs: Sequence[Any], cotangents: Sequence[Tensor], kernel: str) -> list[Tensor]:
+    by_row = True, True, False, False, False
+    return _over_tiles(lambda _, first, tensors: first(*tensors), by_row, inputs, cotangents, kernel)
 
 
 def _asked(parts: Sequence[Any], to_query: bool, to_support: bool) -> list[Any]:
@@ -125,11 +132,7 @@ def backward_op(
     inputs = query, points, values, bandwidth, log_weights, query_groups, point_groups
     loop = loop or choose_loop(query, points)
     if loop == "torch":
-        by_row = True, True, False, False, False
-        parts = _over_tiles(
-            lambda _, first, tensors: first(*tensors), by_row, inputs, (d_mean, d_log_mass), kernel
-        )
-        parts = _asked(parts, to_query, to_support)
+        parts = _asked(_torch_gradients(inputs, (d_mean, d_log_mass), kernel), to_query, to_support)
     else:
         parts = prepare(inputs, kernel, loop).backward(
             mean, log_mass, d_mean, d_log_mass, to_query, to_support
@@ -225,7 +228,9 @@ class _Pullback(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> tuple[Tensor, ...]:
         *tensors, kernel, loop, reduction, to_query, to_support = args
-        if reduction is None or not is_concrete() or torch._C._functorch.is_legacy_batchedtensor(tensors[9]):
+        if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors[9:])):  # `is_grads_batched=True`
+            return tuple(_asked(_torch_gradients(tensors[:7], tensors[9:], kernel), to_query, to_support))
+        if reduction is None or not is_concrete():
             return tuple(backward_op(*tensors, kernel, loop, to_query, to_support))
         return tuple(reduction.backward(*tensors[7:], to_query, to_support))
 

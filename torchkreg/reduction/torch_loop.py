@@ -1,5 +1,6 @@
 """The reduction in plain torch, in float64, for any kernel, device and order of derivative."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -11,8 +12,9 @@ from torchkreg.kernels import Kernel, gaussian
 from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
 
 # Elements in a tile's largest temporary. A CPU wants it in cache, a GPU wants few launches.
-TILE_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
+TILE_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
 
+NARROW = 4
 CDIST_ELEMENTS = 2**16  # Up to here one call for exact distances beats setting up the expansion.
 
 # The largest slope · (radius / bandwidth)² at which ‖q‖² + ‖x‖² − 2 q·x, taken in float64,
@@ -47,11 +49,14 @@ class LogKernel:
 
     @property
     def elements_per_query(self) -> int:
-        return self.points.numel() // (1 if self.expansion is None else self.points.shape[-1])
+        width = self.points.shape[-1]
+        return self.points.numel() // (1 if width > NARROW and self.expansion is None else width)
 
     def __call__(self, query: Tensor) -> Tensor:
         tiny = query.shape[-2] * self.points.numel() <= CDIST_ELEMENTS
-        if (tiny or self.expansion is None) and self._may_use_cdist(query):
+        if not tiny and self.expansion is None and self.points.shape[-1] <= NARROW:
+            s = self._by_coordinate(query)
+        elif (tiny or self.expansion is None) and self._may_use_cdist(query):
             distances = torch.cdist(query.double(), self.points, compute_mode="donot_use_mm_for_euclid_dist")
             if self.kernel.log_profile is gaussian:  # It is linear in s, which saves a pass over the matrix.
                 return distances.square_() * gaussian(self.bandwidth**-2)
@@ -69,6 +74,16 @@ class LogKernel:
             s = s.add_(norms).add_(torch.linalg.vecdot(scaled, scaled).unsqueeze(-1))
         return _log_profile(self.kernel, s)
 
+    def _by_coordinate(self, query: Tensor) -> Tensor:
+        """Torch is slow along a short last dimension, so narrow inputs take one coordinate at a time."""
+        inverse, columns = 1 / self.bandwidth, self.points.mT.contiguous().split(1, -2)
+        s = None
+        for rows, column in zip(query.split(1, -1), columns, strict=True):
+            difference = (rows - column) * inverse
+            s = difference * difference if s is None else torch.addcmul(s, difference, difference)
+        assert s is not None
+        return s
+
     def in_tiles(self, query: Tensor) -> Tensor:
         """The same matrix, without temporaries larger than a tile."""
         return map_rows(
@@ -83,7 +98,7 @@ class LogKernel:
         """It has only a first derivative, is slow on a GPU, and squares before the bandwidth can rescale."""
         if not (query.is_cpu and is_concrete()) or in_forward_mode() or needs_graph(query, self.points):
             return False
-        return self.bandwidth.ndim == 0 and 1e-100 < self.bandwidth.item() < 1e100
+        return self.bandwidth.numel() == 1 and 1e-100 < self.bandwidth.item() < 1e100
 
 
 def _log_profile(kernel: Kernel, s: Tensor) -> Tensor:
@@ -98,7 +113,8 @@ def _log_profile(kernel: Kernel, s: Tensor) -> Tensor:
 
 def row_slices(rows: int, elements_per_row: int, device: torch.device) -> Iterator[slice]:
     """Split `rows` queries into tiles of bounded size."""
-    step = max(1, TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["cuda"]) // max(1, elements_per_row))
+    fitting = TILE_ELEMENTS.get(device.type, TILE_ELEMENTS["cuda"]) / max(1, elements_per_row)
+    step = int(max(1, fitting, min(32, 4 * fitting)))  # A tile of very few rows rereads the points too often.
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -113,7 +129,8 @@ def map_rows(
     slices = list(row_slices(rows, elements_per_row, device))
     if len(slices) <= 1:
         return tile(slice(None))
-    recompute = len(slices) > 8 and torch.is_grad_enabled() and is_concrete() and not in_forward_mode()
+    large = len(slices) > (32 if device.type == "cpu" else 8)
+    recompute = large and torch.is_grad_enabled() and is_concrete() and not in_forward_mode()
     parts = [checkpoint(tile, rows, use_reentrant=False) if recompute else tile(rows) for rows in slices]
     return tuple(torch.cat(part, dim) for part in zip(*parts, strict=True))
 
@@ -127,7 +144,8 @@ def normalise(
     if query_groups is not None and point_groups is not None:
         logits = logits.masked_fill(query_groups.unsqueeze(-1) == point_groups.unsqueeze(-2), -torch.inf)
     peak = logits.detach().amax(-1, keepdim=True)
-    weights = (logits - peak.clamp_min(torch.finfo(peak.dtype).min)).exp_()
+    # Where it underflows, `exp` is up to fifty times as slow as `exp2`.
+    weights = (logits - peak.clamp_min(torch.finfo(peak.dtype).min)).mul_(math.log2(math.e)).exp2_()
     # The peak alone weighs 1, so a smaller mass means a row with no support, whose gradient is 0.
     mass = weights.sum(-1, keepdim=True)
     mass = mass.masked_fill(mass == 0, 1)

@@ -69,8 +69,9 @@ def speedup(
 
 
 def peak_megabytes() -> float:
-    """This process's largest resident size so far."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """This process's largest resident size so far, with the most that it has held on a GPU."""
+    on_gpu = torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_initialized() else 0
+    return on_gpu + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:

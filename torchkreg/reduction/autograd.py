@@ -4,10 +4,12 @@ Arguments come in one order throughout: query (B, m, D), points (B, n, D), value
 bandwidth (B,), log weights (B, n), query groups (B, m) and point groups (B, n).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import zip_longest
 from typing import Any, cast
 
 import torch
@@ -31,7 +33,11 @@ def choose_loop(query: Tensor, points: Tensor) -> str:
     if query.is_cuda:
         return "triton" if HAS_TRITON else "torch"
     # Even one query costs a pass over the support, which is as dear as several more queries.
-    work = (query.shape[-2] + 8) * (points.numel() // points.shape[-1]) * (1 + points.shape[-1] // 128)
+    rows, columns, width = query.shape[-2], points.shape[-2], points.shape[-1]
+    batch = 1
+    if query.ndim > 2 or points.ndim > 2:
+        batch = math.prod(map(max, zip_longest(query.shape[-3::-1], points.shape[-3::-1], fillvalue=1)))
+    work = batch * (rows + 8) * columns * (1 + width // 128)
     return "numba" if query.is_cpu and work > SMALL_WORK else "torch"
 
 

@@ -12,6 +12,7 @@ from torchkreg import checks
 from torchkreg.kernels import Kernel, gaussian, is_built_in
 from torchkreg.reduction import autograd, mesh, torch_loop
 from torchkreg.reduction.layout import Layout, Prepared
+from torchkreg.reduction.small import small_mean
 from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph, without_autocast
 
 T = TypeVar("T")
@@ -122,12 +123,9 @@ class Support:
         self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None, validate: bool
     ) -> Tensor:
         """The mean of `average`. A query with no support is an error if `validate`, and NaN otherwise."""
-        if query_groups is None and self.loop is None and query.is_cpu and is_concrete():
-            work = (query.numel() // query.shape[-1] + 8) * self.points.numel()
-            if work <= autograd.SMALL_WORK:
-                return torch_loop.small_mean(
-                    query, self.points, self.values, bandwidth, self.log_weights, kernel
-                )
+        plain = query_groups is None and self.loop is None and query.is_cpu and is_concrete()
+        if plain and not in_forward_mode() and autograd.choose_loop(query, self.points) == "torch":
+            return small_mean(query, self.points, self.values, bandwidth, self.log_weights, kernel)
         mean, log_mass = self.average(query, bandwidth, kernel, query_groups)
         return mean if query_groups is None else checks.with_support(mean, log_mass, validate)
 

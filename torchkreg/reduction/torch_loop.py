@@ -15,7 +15,8 @@ from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
 TILE_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
 
 NARROW = 4
-CDIST_ELEMENTS = 2**16  # Up to here one call for exact distances beats setting up the expansion.
+LOG2_E = math.log2(math.e)
+CDIST_ELEMENTS = 2**15  # Up to here one call for exact distances beats setting up the expansion.
 
 # The largest slope · (radius / bandwidth)² at which ‖q‖² + ‖x‖² − 2 q·x, taken in float64,
 # stays ten times inside the stated error for data of each precision.
@@ -145,7 +146,7 @@ def normalise(
         logits = logits.masked_fill(query_groups.unsqueeze(-1) == point_groups.unsqueeze(-2), -torch.inf)
     peak = logits.detach().amax(-1, keepdim=True)
     # Where it underflows, `exp` is up to fifty times as slow as `exp2`.
-    weights = (logits - peak.clamp_min(torch.finfo(peak.dtype).min)).mul_(math.log2(math.e)).exp2_()
+    weights = (logits - peak.clamp_min(torch.finfo(peak.dtype).min)).mul_(LOG2_E).exp2_()
     # The peak alone weighs 1, so a smaller mass means a row with no support, whose gradient is 0.
     mass = weights.sum(-1, keepdim=True)
     mass = mass.masked_fill(mass == 0, 1)
@@ -173,17 +174,3 @@ def average(
 
     mean, log_mass = map_rows(tile, query.shape[1], log_kernel.elements_per_query, query.device, dim=1)
     return mean.to(values.dtype), log_mass
-
-
-def small_mean(
-    query: Tensor,
-    points: Tensor,
-    values: Tensor,
-    bandwidth: Tensor,
-    log_weights: Tensor | None,
-    kernel: Kernel,
-) -> Tensor:
-    """The mean alone, in one tile: on small inputs the number of operations is the whole cost."""
-    logits = LogKernel(points, bandwidth, kernel, values.dtype)(query)
-    logits = logits if log_weights is None else logits + log_weights.unsqueeze(-2)
-    return (logits.softmax(-1) @ values.double()).to(values.dtype)

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ from torchkreg.reduction import plan, threads
 from torchkreg.reduction.numba_loop import lanes, tiles
 from torchkreg.reduction.passes import Pass, Side
 from torchkreg.reduction.rebind import rebind
+
+BUSY_ROWS = 2**9  # Enough rows to occupy many threads.
+PIECE_WORK = 2**19  # The least columns times operations that are worth a piece of their own.
 
 # Nothing allocates, so reference counting (`_nrt`), which costs an atomic for each slice, can go.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -75,7 +78,7 @@ def _buffers(lane_count: int, dtype: Any, *rows: int) -> list[np.ndarray]:
     return [vectors[end - count : end] for count, end in zip(rows, ends, strict=True)]
 
 
-def _run(name: str, visit: Pass, *arguments: Any) -> None:
+def _run(name: str, visit: Pass, outputs: Sequence[np.ndarray], *constants: float) -> None:
     (batch, m, width), (_, n, features) = visit.rows.points.shape, visit.columns.features.shape
     scales = visit.scale.numpy()
     dtype, tree = scales.dtype, visit.tree
@@ -97,30 +100,69 @@ def _run(name: str, visit: Pass, *arguments: Any) -> None:
     # `four_sums` may address an anchor for any coordinate or feature, even where it uses none.
     tile = max(tiles.TILE, width, features) + 3
 
+    pieces, tasks = len(outputs[0]), batch * -(-m // lane_count)
+
+    def run(scratch: tiles.Scratch, piece: int, start: int, stop: int) -> None:
+        part = columns if pieces == 1 else _piece(columns, piece, pieces)
+        results = (output[piece] for output in outputs)
+        loop(
+            start,
+            stop,
+            scratch,
+            rows,
+            part,
+            blocks,
+            scales,
+            expand,
+            codes[0] is not None,
+            *constants,
+            *results,
+        )
+
     def work(ranges: Iterator[tuple[int, int]]) -> None:
         buffers = _buffers(lane_count, dtype, width, features, 4, tile, tile)
         scratch = tiles.Scratch(*buffers, *_buffers(lane_count, np.float64, width + features + 8))
         for start, stop in ranges:
-            loop(
-                start, stop, scratch, rows, columns, blocks, scales, expand, codes[0] is not None, *arguments
-            )
+            for piece in range(start // tasks, -(-stop // tasks)):
+                run(scratch, piece, max(0, start - piece * tasks), min(tasks, stop - piece * tasks))
 
-    cost = batch * m * n * (12 + width + features) * dtype.itemsize / (160 if tree is None else 1600)
-    threads.share(work, batch * -(-m // lane_count), cost)
+    pairs = tasks * lane_count * n
+    cost = pairs * (12 + width + features) * dtype.itemsize / (160 if tree is None else 1600)
+    threads.share(work, pieces * tasks, cost)
+
+
+def _pieces(visit: Pass) -> int:
+    """Few rows cannot occupy the threads, so the columns are split too: by shape, for repeatable results."""
+    (batch, m, width), n = visit.rows.points.shape, visit.columns.points.shape[1]
+    if batch > 1 or visit.tree is not None:
+        return 1
+    return max(1, min(BUSY_ROWS // max(32, m), n * (12 + width) // PIECE_WORK))
+
+
+def _piece(columns: tiles.Side, piece: int, pieces: int) -> tiles.Side:
+    start, stop = (columns.count[0] * k // pieces for k in (piece, piece + 1))
+    points, features, scalars = (table[:, start:stop] for table in columns[:3])
+    return tiles.Side(points, features, scalars, np.array([stop - start]))
 
 
 def average(visit: Pass) -> tuple[Tensor, Tensor]:
-    shape, dtype = visit.rows.points.shape[:2], visit.scale.numpy().dtype
-    mean, log_mass = np.empty((*shape, visit.columns.features.shape[2]), dtype), np.empty(shape)
+    shape, dtype = (_pieces(visit), *visit.rows.points.shape[:2]), visit.scale.numpy().dtype
+    outputs = np.empty((*shape, visit.columns.features.shape[2]), dtype), np.empty(shape)
     # A float32 row that ends under the floor is reduced again, so the plan need not serve it.
     least = visit.kernel.float32_floor - 1 if dtype == np.float32 else float(np.finfo(dtype).min)
-    _run("average", visit, least, mean, log_mass)
-    return torch.from_numpy(mean), torch.from_numpy(log_mass)
+    _run("average", visit, outputs, least)
+    means, log_masses = map(torch.from_numpy, outputs)
+    if len(means) == 1:
+        return means[0], log_masses[0]
+    shares = log_masses.softmax(0).nan_to_num(0.0).unsqueeze(-1)
+    return (shares * means).sum(0).to(means.dtype), log_masses.logsumexp(0)
 
 
 def pull(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
     points = visit.rows.points
-    drift, stretch = torch.empty_like(points), points.new_empty(points.shape[:2])
-    sums = points.new_empty(*points.shape[:2], visit.columns.features.shape[2] * sum_features)
-    _run("pull", visit, drift.numpy(), stretch.numpy(), sums.numpy())
+    shape = _pieces(visit), *points.shape[:2]
+    tails = points.shape[2:], (), (visit.columns.features.shape[2] * sum_features,)
+    outputs = [points.new_empty(*shape, *tail) for tail in tails]
+    _run("pull", visit, [output.numpy() for output in outputs])
+    drift, stretch, sums = (output[0] if len(output) == 1 else output.sum(0) for output in outputs)
     return drift, stretch, sums

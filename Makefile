@@ -17,6 +17,13 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+notebooks: $(VENV)/installed
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb
+
+bench: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(TOPICS)
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -72,6 +73,10 @@ def peak_megabytes() -> float:
     """This process's largest resident size so far, with the most that it has held on a GPU."""
     on_gpu = torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_initialized() else 0
     return on_gpu + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(topic: str) -> list[Result]:
+    return list(import_module(f"benchmarks.{topic}").run())
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:

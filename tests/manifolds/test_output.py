@@ -35,7 +35,7 @@ from .spaces import CASES, Hyperbolic, normal, tensor
 def test_points_off_the_manifold(name, bad, message):
     points = CASES[name].points(5)
     points[3] = tensor(bad)
-    with pytest.raises(ValueError, match=f"targets: row 3 .*{message}"):
+    with pytest.raises(ValueError, match=f"targets(: row 3 .*{message}| has a {message} .* row 3)"):
         CASES[name].output.check(points, "targets")
 
 

@@ -17,7 +17,7 @@ _BUNDLE = 16
 
 
 def _best_mixture(gram: Tensor, costs: Tensor) -> Tensor:
-    """Convex weights λ (b, k) that minimise λ' gram λ + (1 + costs · λ)², which is the step's dual problem."""
+    """Convex weights λ (b, k) that minimise λ' gram λ + (1 + costs · λ)²: the dual of the step."""
     from scipy.optimize import nnls
 
     values, vectors = torch.linalg.eigh(gram.cpu())

@@ -70,6 +70,9 @@ def is_spherical(space: Space) -> bool:
 def torch_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, cut: float) -> Field:
     """The field of points (1 or b, n, ...) with weights (b, n), whose `sums` (b,) are known."""
     points, shares = pruned(points, weights / sums[:, None], cut)
+    by_coordinate = points.is_cpu and points.ndim == 3 and not is_spherical(space)
+    if by_coordinate:  # Sums over a short last dimension are many times as fast in this layout.
+        points = points.mT.contiguous()
     slope = (
         slope_on_sphere
         if is_spherical(space)
@@ -79,6 +82,7 @@ def torch_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, cut
     )
 
     def field(x: Tensor, rows: Tensor) -> Slope:
-        return slope(space, x, points if len(points) == 1 else points[rows], shares[rows])
+        own = points if len(points) == 1 else points[rows]
+        return slope(space, x, own.mT if by_coordinate else own, shares[rows])
 
     return field

@@ -72,7 +72,8 @@ def _average(embedded: Tensor, weights: Tensor, sums: Tensor) -> Tensor:
     if len(embedded) > 1:
         return (weights.double()[:, None] @ embedded)[:, 0] / sums[:, None]
     parts = weights.split(max(1, BLOCK_ENTRIES // weights.shape[-1]))
-    return torch.cat([part.double() @ embedded[0] for part in parts]) / sums[:, None]
+    columns = embedded[0].mT.contiguous()  # BLAS is twice as fast with the few columns on the left.
+    return torch.cat([(columns @ part.double().mT).mT for part in parts]) / sums[:, None]
 
 
 def _conjugate_gradients(

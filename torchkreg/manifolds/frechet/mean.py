@@ -25,7 +25,6 @@ from .descent import Stopping
 from .implicit import iterated_mean
 
 
-@torch.compiler.disable
 def frechet_mean(
     manifold: geoopt.Manifold,
     points: Any,
@@ -52,6 +51,9 @@ def frechet_mean(
     The minimum is global on the torus and in flat spaces, and with positive weights in spaces without
     positive curvature. Elsewhere it is the local minimum reached from the extrinsic mean.
     """
+    if torch.compiler.is_compiling():  # As a decorator, this would load the compiler on import.
+        eager = torch.compiler.disable(frechet_mean)
+        return eager(manifold, points, weights, tolerance=tolerance, max_iterations=max_iterations)
     if any(t.key().name == "Vmap" for t in torch._C._functorch.get_interpreter_stack() or ()):
         raise RuntimeError("frechet_mean cannot run under vmap; give it leading batch dimensions instead")
     if tolerance is not None and not tolerance > 0:

@@ -1,0 +1,17 @@
+"""Solvers for kernel ridge regression: one a file, under one gradient rule."""
+
+from torchkreg.solvers.choice import SOLVERS, choose
+from torchkreg.solvers.operator import KernelOperator
+from torchkreg.solvers.problem import ConvergenceError, Limits, Problem, Report, Solution, Solver
+
+__all__ = [
+    "SOLVERS",
+    "ConvergenceError",
+    "KernelOperator",
+    "Limits",
+    "Problem",
+    "Report",
+    "Solution",
+    "Solver",
+    "choose",
+]

@@ -1,0 +1,163 @@
+"""The solver for full rank beyond memory: conjugate gradients on the reduction."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchkreg.solvers.krylov import Outcome, Systems
+from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
+from torchkreg.solvers.problem import (
+    LEAST_WEIGHT,
+    Block,
+    ConvergenceError,
+    Problem,
+    Report,
+    Solution,
+    Solver,
+    as_load,
+    bordered,
+    evaluate,
+    fit_rows,
+    with_gradient,
+)
+
+FOLDS = 10
+HELD_OUT_FOLDS = 5  # A sweep scores one of this many.
+FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The default preconditioner's largest size.
+PENALTIES_AT_ONCE = 16
+
+
+def folds(problem: Problem, count: int) -> Tensor:
+    """A repeatable fold (n,) for each row. Groups stay whole, and those with weight are dealt out evenly."""
+    ids = torch.arange(len(problem), device=problem.device) if problem.groups is None else problem.groups
+    names, ids = ids.unique(return_inverse=True)
+    keys = torch.rand(len(names), generator=torch.Generator().manual_seed(0), device="cpu").to(ids.device)
+    keys[ids[problem.present()]] -= 1
+    return (keys.argsort().argsort() % count)[ids]
+
+
+class ConjugateGradients(Solver):
+    """n² operations for each iteration, and n · rank numbers for the preconditioner.
+
+    Exact leave-one-out would take a solve for each row, so tenfold cross-validation stands in for it.
+    """
+
+    name, leave_one_out = "cg", f"{FOLDS}-fold"
+    rough = True  # Whether to try float32 passes.
+
+    @property
+    def tolerance(self) -> float:
+        return self.problem.limits.tolerance
+
+    @cached_property
+    def factor(self) -> Factor:
+        return self._factor(1)
+
+    def _factor(self, systems: int) -> Factor:
+        """A preconditioner costs n · rank² for each system, so that several are best served by a smaller one."""
+        problem = self.problem
+        n = int(problem.operator.total(problem.weights.new_tensor(len(problem))))
+        largest = FACTOR_ELEMENTS.get(problem.device.type, FACTOR_ELEMENTS["cuda"]) // n
+        rank = problem.limits.max_rank or max(16, min(largest, int(10 * (n / (0.6 + 0.4 * systems)) ** 0.5)))
+        return pivoted_cholesky(problem.operator, problem.weights, self.penalty, min(n, rank))
+
+    @cached_property
+    def _system(self) -> Systems:
+        return Systems(self.problem.operator, self.factor, self.problem.weights.detach()[None] / self.penalty)
+
+    def _inverse(self, systems: Systems, outcomes: list[Outcome]) -> Callable[[Tensor], Tensor]:
+        """The bordered inverse for each of the systems. Failing to converge is an error."""
+        problem, limit = self.problem, self.problem.limits.max_iterations
+
+        def inverse(load: Tensor) -> Tensor:
+            outcome = systems.solve(load, self.tolerance, limit, self.rough)
+            outcomes[:] = [outcome]
+            if not outcome.converged.all():
+                raise ConvergenceError(
+                    f"conjugate gradients stopped at a relative residual of {outcome.residuals.max():.3g} after "
+                    f"{outcome.passes} iterations, short of the tolerance {self.tolerance:.3g}. "
+                    "Raise the penalty, max_rank or max_iterations"
+                )
+            return outcome.solution
+
+        return lambda load: bordered(inverse, load, problem.intercept, problem.operator)
+
+    def inverse(self, load: Tensor) -> Tensor:
+        return self._inverse(self._system, [])(load)[0]
+
+    def solve(self) -> Solution:
+        problem, outcomes = self.problem, list[Outcome]()
+        coefficients = fit_rows(problem, self._inverse(self._system, outcomes))[0]
+        residuals, root = outcomes[0].residuals_of_columns[0], problem.weights.sqrt()[:, None]
+        if problem.intercept:  # α combines the solutions for y and for 1, and so does its residual.
+            residuals = residuals[:, :-1] - residuals[:, -1:] * (coefficients[-1:] - problem.origin)
+        top, bottom = (
+            problem.operator.inner(root * v, root * v) for v in (residuals, problem.values - problem.origin)
+        )
+        residual = (top / bottom.clamp_min(1e-300)).max().sqrt().item()
+        rank, passes = len(self.factor.rows), outcomes[0].passes
+        return Solution(
+            coefficients, None, Report(self.name, False, self.leave_one_out, rank, None, residual, passes)
+        )
+
+    def left_out(self, penalty: Tensor) -> Tensor:
+        problem, operator, fold = self.problem, self.problem.operator, folds(self.problem, FOLDS)
+        held = fold == fold.unique()[:, None]
+        noise = penalty / problem.weights.masked_fill(held, LEAST_WEIGHT)
+        with torch.no_grad():
+            inverse = self._inverse(Systems(operator, self._factor(len(held)), 1 / noise), [])
+            coefficients = fit_rows(problem, inverse)
+        coefficients = with_gradient(problem, noise, coefficients, None, inverse)
+        result = torch.empty_like(problem.values)
+        for rows, fit in zip(held, coefficients, strict=True):
+            result[rows] = evaluate(operator, operator.points[rows], operator.points, fit[:-1]) + fit[-1:]
+        return result
+
+    def sweep(self) -> "HeldOutSweep":
+        return HeldOutSweep(self.problem, self._factor(PENALTIES_AT_ONCE // 2))
+
+
+class HeldOutSweep:
+    """Fits to four fifths of the groups, scored on the rest. A penalty that does not converge gives NaN.
+
+    The degrees of freedom are Hutchinson's estimate from one random probe, scaled up to all the rows.
+    """
+
+    def __init__(self, problem: Problem, factor: Factor) -> None:
+        self.problem, self.factor, self.held = problem, factor, folds(problem, HELD_OUT_FOLDS) == 0
+        self._freedom: dict[float, float] = {}
+
+    def blocks(self, penalties: Tensor) -> Iterator[Block]:
+        problem, held = self.problem, self.held
+        parts = [self._residuals(some) for some in penalties.split(PENALTIES_AT_ONCE)]
+        residuals, rows = torch.cat(parts), torch.arange(len(problem), device=problem.device)
+        yield Block(rows[~held], residuals[:, ~held], None)
+        yield Block(rows[held], None, residuals[:, held])
+
+    def _residuals(self, penalties: Tensor) -> Tensor:
+        problem, operator, kept = self.problem, self.problem.operator, ~self.held
+        weights = problem.weights.masked_fill(self.held, LEAST_WEIGHT)
+        systems = Systems(operator, self.factor, weights / penalties[:, None])
+        signs = torch.randint(2, (len(problem), 1), generator=torch.Generator().manual_seed(0), device="cpu")
+        probe = (2 * signs.to(problem.device) - 1) * (kept / problem.weights.sqrt())[:, None]
+
+        def inverse(load: Tensor) -> Tensor:
+            outcome = systems.solve(load, problem.limits.tolerance, problem.limits.max_iterations)
+            return outcome.solution.masked_fill(~outcome.converged[:, None, None], torch.nan)
+
+        values = torch.cat([problem.values - problem.origin, probe], 1)
+        fits = bordered(inverse, as_load(values), problem.intercept, operator)
+        residuals = fits[:, :-1] * (penalties[:, None] / weights)[..., None]
+        held = evaluate(operator, operator.points[self.held], operator.points, fits[:, :-1].nan_to_num())
+        residuals[:, self.held] = values[self.held] - held - fits[:, -1:]
+        unexplained = residuals[..., -1] @ (probe[:, 0] * weights) / kept.sum()
+        self._freedom.update(
+            zip(penalties.tolist(), (len(problem) * (1 - unexplained)).tolist(), strict=True)
+        )
+        return residuals[..., :-1]
+
+    def degrees_of_freedom(self, penalties: Tensor) -> Tensor:
+        """For penalties that `blocks` has been given."""
+        return penalties.new_tensor([self._freedom[penalty] for penalty in penalties.tolist()])

@@ -1,0 +1,180 @@
+"""The dense solver: a Cholesky factor for one penalty, and an eigendecomposition for many."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchkreg.solvers import memory
+from torchkreg.solvers.implicit import implicit
+from torchkreg.solvers.operator import fill, matrix
+from torchkreg.solvers.problem import Problem, Report, Solution, Solver, as_load, bordered, fit_rows
+from torchkreg.solvers.spectrum import Spectrum
+from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
+
+PANEL = 256  # Columns factored at a time.
+SOLVE_MATRICES, SWEEP_MATRICES, GRAPH_MATRICES = 1, 5, 10  # How many n × n matrices each job holds.
+
+
+def require_room(rows: int, matrices: int, device: torch.device) -> None:
+    advice = "leave solver as None, or use 'low_rank', 'cg' or 'nystrom' on a fitted support"
+    memory.require(matrices * rows**2, device, f"the exact solver on {rows:,} rows", advice)
+
+
+def _require_definite(failed: Tensor) -> None:
+    if failed.any():
+        raise torch.linalg.LinAlgError(
+            "the kernel matrix plus the penalty is not positive definite in float64: the penalty is too "
+            "small for points this close together, or the kernel is not positive definite. Raise the penalty"
+        )
+
+
+def _substitute(factor: Tensor, load: Tensor) -> Tensor:
+    """Unlike `cholesky_solve`, this neither copies the factor nor waits for a GPU."""
+    half = torch.linalg.solve_triangular(factor, load, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+
+
+class Dense:
+    """Differentiable solves with positive definite matrices (..., n, n).
+
+    With `validate`, a failed factorisation is an error. Without, it gives NaN and no GPU is waited for.
+    """
+
+    def __init__(self, system: Tensor, validate: bool) -> None:
+        # Tracers cannot enter the implicit rule, and differentiate the factor instead.
+        self.system, self.traced = system, not is_concrete() or in_forward_mode()
+        self.factor, failed = torch.linalg.cholesky_ex(system if self.traced else system.detach())
+        if validate:
+            _require_definite(failed)
+        else:
+            self.factor = self.factor + torch.where(failed > 0, torch.nan, 0.0)[..., None, None]
+
+    def __call__(self, load: Tensor) -> Tensor:
+        if self.traced:
+            return _substitute(self.factor, load)
+        return self._attach(_substitute(self.factor, load.detach()), load)
+
+    def inverse(self) -> Tensor:
+        identity = torch.eye(self.system.shape[-1], dtype=torch.float64, device=self.system.device)
+        if self.traced or not self.system.is_cpu:
+            return self(identity)
+        return self._attach(torch.cholesky_inverse(self.factor), identity)
+
+    def _attach(self, solution: Tensor, load: Tensor) -> Tensor:
+        factor = self.factor
+        return implicit(
+            solution, lambda g: _substitute(factor, g), lambda z, b, a: b - a @ z, load, self.system
+        )
+
+
+class _InverseDiagonal(torch.autograd.Function):
+    """The diagonal of a known inverse. Its gradient is one matrix product, where the inverse's takes three."""
+
+    @staticmethod
+    def forward(ctx: Any, system: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return inverse.diagonal().clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (inverse,) = ctx.saved_tensors
+        return (inverse * -gradient) @ inverse, None
+
+
+def left_out_residuals(
+    maker: Tensor, alpha: Tensor, groups: Tensor, weights: Tensor, validate: bool
+) -> Tensor:
+    """y minus its prediction without its group, (..., n, C), where α = `maker` y.
+
+    The groups' blocks are solved as one masked matrix, so that no shape depends on the groups.
+    """
+    same = groups[..., :, None] == groups[..., None, :]
+    # A group with all the weight has a singular block. Callers refuse whatever would use its result.
+    alone = (weights[..., None, :] * ~same).sum(-1) <= 1e-30 * weights.sum(-1, keepdim=True)
+    return Dense(maker * same + torch.diag_embed(alone.to(maker.dtype)), validate)(alpha)
+
+
+def without_intercept(inverse: Tensor) -> tuple[Tensor, Tensor]:
+    """From A⁻¹, the maps (..., n, n) and (..., 1, n) that take y to α and to b."""
+    sums = inverse.sum(-2, keepdim=True)
+    to_offset = sums / sums.sum(-1, keepdim=True)
+    return inverse - sums.mT * to_offset, to_offset
+
+
+class Exact(Solver):
+    """n³/3 operations and n² numbers for a fit."""
+
+    name, leave_one_out = "exact", "exact"
+
+    @cached_property
+    def factor(self) -> Tensor:
+        """In the lower triangle. Each panel of the kernel matrix is made as it is needed, in place."""
+        operator, n, device = self.problem.operator, len(self.problem), self.problem.device
+        require_room(n, SOLVE_MATRICES, device)
+        points, noise = operator.points.detach(), self.penalty / self.problem.weights.detach()
+        upper = memory.empty(n, n, device)
+        for start in range(0, n, PANEL):
+            stop = min(n, start + PANEL)
+            panel, done = upper[start:stop, start:], upper[:start, start:]
+            fill(panel, points[start:stop], points[start:], operator.bandwidth, operator.kernel)
+            panel.diagonal().add_(noise[start:stop])
+            panel.addmm_(done[:, : len(panel)].mT, done, alpha=-1)
+            corner, failed = torch.linalg.cholesky_ex(panel[:, : len(panel)])
+            _require_definite(failed)
+            panel[:, : len(panel)] = corner.mT
+            rest = panel[:, len(panel) :]
+            rest.copy_(torch.linalg.solve_triangular(corner, rest, upper=False))
+        return upper.mT
+
+    def inverse(self, load: Tensor) -> Tensor:
+        return bordered(lambda top: _substitute(self.factor, top), load, self.problem.intercept)
+
+    def solve(self) -> Solution:
+        return Solution(
+            fit_rows(self.problem, self.inverse), None, Report(self.name, True, self.leave_one_out)
+        )
+
+    def left_out(self, penalty: Tensor) -> Tensor:
+        problem, operator = self.problem, self.problem.operator
+        graph = needs_graph(operator.points, operator.bandwidth, penalty, problem.weights)
+        require_room(len(problem), GRAPH_MATRICES if graph else SWEEP_MATRICES, problem.device)
+        system = matrix(operator.points, operator.points, operator.bandwidth, operator.kernel)
+        return dense_left_out(problem, Dense(system + (penalty / problem.weights).diag(), is_concrete()))
+
+    def sweep(self) -> Spectrum:
+        problem, operator, n = self.problem, self.problem.operator, len(self.problem)
+        require_room(n, SWEEP_MATRICES, problem.device)
+        root = problem.weights.sqrt()
+        system = memory.empty(n, n, problem.device)
+        fill(system, operator.points, operator.points, operator.bandwidth, operator.kernel)
+        system.mul_(root).mul_(root[:, None])
+        if problem.intercept:
+            # Project the intercept's direction out, and give it the one negative eigenvalue, to be dropped.
+            unit = root / root.norm()
+            pull = system @ unit
+            pull -= unit * (unit @ pull - problem.weights.mean()) / 2
+            system.addr_(unit, pull, alpha=-1).addr_(pull, unit, alpha=-1)
+        eigenvalues, vectors = torch.linalg.eigh(system)
+        first = int(problem.intercept)
+        vectors = system[:, first:].copy_(vectors[:, first:])  # Rows are read together.
+        projected = vectors.mT @ (root[:, None] * (problem.values - problem.origin))
+        return Spectrum(problem, eigenvalues[first:].clamp_min(0), vectors.__getitem__, projected, True)
+
+
+def dense_left_out(problem: Problem, dense: Dense) -> Tensor:
+    values = problem.values
+    if problem.intercept:
+        values = values - (problem.weights @ values / problem.weights.sum()).detach()
+    alpha, inverse = bordered(dense, as_load(values), problem.intercept)[:-1], dense.inverse()
+    if problem.groups is not None:
+        maker = without_intercept(inverse)[0] if problem.intercept else inverse
+        return problem.values - left_out_residuals(
+            maker, alpha, problem.groups, problem.weights, is_concrete()
+        )
+    diagonal = inverse.diagonal() if dense.traced else _InverseDiagonal.apply(dense.system, inverse)
+    if problem.intercept:
+        sums = dense(torch.ones_like(values[:, :1]))[:, 0]
+        diagonal = diagonal - sums.square() / sums.sum()
+    return problem.values - alpha / diagonal[:, None]

@@ -1,0 +1,124 @@
+"""Ridge on r features for each row, which the low-rank and Nyström solvers share.
+
+With centres c and K_cc = L L′, the features are φ(x) = L⁻¹ K(c, x), and the model is a linear ridge in them.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchkreg.solvers.operator import matrix
+from torchkreg.solvers.pivoting import Factor
+from torchkreg.solvers.problem import Problem
+from torchkreg.solvers.spectrum import ResidualMaker, Spectrum, left_out_together, recomputed, tiles
+from torchkreg.tracing import needs_graph
+
+STRIP = 128
+
+
+def gram(rows: Tensor) -> Tensor:
+    """rows · rows′ for (r, n). Torch has no symmetric product, so only the lower strips are multiplied."""
+    if len(rows) <= 2 * STRIP or rows.requires_grad:
+        return rows @ rows.mT
+    lower = rows.new_zeros(len(rows), len(rows))
+    for start in range(0, len(rows), STRIP):
+        stop = start + STRIP
+        torch.mm(rows[start:stop], rows[:stop].mT, out=lower[start:stop, :stop])
+    return lower.tril_() + lower.tril(-1).mT
+
+
+class Features:
+    """The features of a problem's rows, from a `factor` of its kernel matrix on the rows `sample`, or all."""
+
+    def __init__(self, problem: Problem, factor: Factor, sample: Tensor | None = None) -> None:
+        self.problem = problem
+        self.centres = factor.pivots if sample is None else sample[factor.pivots]
+        self.triangle = factor.rows[:, factor.pivots].mT.tril()
+        self.stored = factor.rows if sample is None else None
+        self.rank = len(self.centres)
+
+    def kernel_at(self, points: Tensor) -> Tensor:
+        operator = self.problem.operator
+        return matrix(points, operator.points[self.centres], operator.bandwidth, operator.kernel)
+
+    def whiten(self, columns: Tensor) -> Tensor:
+        """L⁻¹ columns (r, k)."""
+        return torch.linalg.solve_triangular(self.triangle, columns, upper=False)
+
+    def weighted(self, rows: Tensor) -> Tensor:
+        """√w φ as (r, k), followed by the row √w if there is an intercept."""
+        problem, operator = self.problem, self.problem.operator
+        if self.stored is None or needs_graph(operator.points, operator.bandwidth):
+            features = self.whiten(self.kernel_at(operator.points[rows]).mT)
+        else:
+            features = self.stored[:, rows]
+        root = problem.weights[rows].sqrt()
+        return torch.cat([features * root, root[None]]) if problem.intercept else features * root
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The Gram matrix of the `weighted` features, and their products (r, C) with the centred values."""
+        problem = self.problem
+
+        def tile(rows: Tensor) -> tuple[Tensor, Tensor]:
+            features = self.weighted(rows)
+            values = (problem.values[rows] - problem.origin) * problem.weights[rows, None].sqrt()
+            return gram(features), features @ values
+
+        square = projected = problem.values.new_zeros(())
+        for rows in tiles(torch.arange(len(problem), device=problem.device), min(self.rank, 512)):
+            parts = recomputed(tile, rows)
+            square, projected = square + parts[0], projected + parts[1]
+        return square, projected
+
+    @cached_property
+    def known_moments(self) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            return self.moments()
+
+    def system(self, square: Tensor, penalty: Tensor | float) -> Tensor:
+        """The normal equations. L is a constant, so the norm L⁻¹ K_cc L⁻′ is I only in value."""
+        operator = self.problem.operator
+        norm = torch.eye(self.rank, dtype=torch.float64, device=square.device)
+        if needs_graph(operator.points, operator.bandwidth):
+            among = self.kernel_at(operator.points[self.centres])
+            norm = norm + self.whiten(self.whiten(among - among.detach()).mT)
+        extra = int(self.problem.intercept)
+        return square + torch.nn.functional.pad(penalty * norm, (0, extra, 0, extra))
+
+    def left_out(self, penalty: Tensor) -> Tensor:
+        problem, operator = self.problem, self.problem.operator
+        graph = needs_graph(operator.points, operator.bandwidth, problem.values, problem.weights)
+        square, projected = self.moments() if graph else self.known_moments
+        factor = torch.linalg.cholesky(self.system(square, penalty))
+
+        def basis(rows: Tensor) -> Tensor:
+            return torch.linalg.solve_triangular(factor, self.weighted(rows), upper=False).mT
+
+        projected = torch.linalg.solve_triangular(factor, projected, upper=False)
+        maker = ResidualMaker(problem, basis, projected, -square.new_ones(1, len(square)), False)
+        rows, _, residuals = zip(*maker.blocks(left_out_together(problem)), strict=True)
+        return problem.values.index_add(0, torch.cat(rows), -torch.cat(residuals, 1)[0])
+
+    def spectrum(self) -> Spectrum:
+        square, projected = self.known_moments
+        rank = self.rank
+        if self.problem.intercept:
+            mean = square[-1:, :rank] / square[-1, -1]
+            eigenvalues, vectors = torch.linalg.eigh(square[:rank, :rank] - square[:rank, -1:] * mean)
+            rotation = torch.block_diag(vectors, square[-1:, -1:].rsqrt())
+            rotation[-1:, :rank] = -mean @ vectors
+        else:
+            eigenvalues, rotation = torch.linalg.eigh(square)
+        basis = self._rotated(rotation)
+        return Spectrum(self.problem, eigenvalues.clamp_min(0), basis, rotation.mT @ projected, False)
+
+    def _rotated(self, rotation: Tensor) -> Callable[[Tensor], Tensor]:
+        if self.stored is None:
+            return lambda rows: self.weighted(rows).mT @ rotation
+        every = torch.arange(len(self.problem), device=rotation.device)
+        basis = rotation.new_empty(len(every), len(rotation))
+        for rows in tiles(every, self.rank):
+            basis[rows] = self.weighted(rows).mT @ rotation
+        return basis.__getitem__

@@ -1,0 +1,62 @@
+"""The solver for kernel matrices of low numerical rank, as those of low-dimensional data are."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
+
+from torchkreg.solvers import memory
+from torchkreg.solvers.conjugate_gradients import ConjugateGradients
+from torchkreg.solvers.features import Features
+from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
+from torchkreg.solvers.problem import ConvergenceError, Problem, Solution
+from torchkreg.solvers.spectrum import Spectrum
+
+DEFAULT_RANK = 2**12
+POLISH = 1e-5  # With so good a preconditioner, this much less than the tolerance costs one more pass.
+
+
+class LowRank(ConjugateGradients):
+    """n · r² operations for a factor whose error, measured on every row, is within the tolerance.
+
+    The factor answers for leave-one-out and the path. It says little of points away from the support,
+    so the coefficients are finished against the true kernel, in two or three passes over all pairs.
+    """
+
+    name, leave_one_out = "low_rank", "low-rank"
+    rough = False
+
+    def __init__(self, problem: Problem, penalty: float, factor: Factor | None = None) -> None:
+        super().__init__(problem, penalty)
+        limits = problem.limits
+        if factor is None:
+            rank = min(len(problem), limits.max_rank or DEFAULT_RANK)
+            factor = pivoted_cholesky(problem.operator, problem.weights, limits.tolerance * penalty, rank)
+        if not factor.converged:
+            raise ConvergenceError(
+                f"at rank {len(factor.rows):,} the kernel's error is still {factor.error / penalty:.3g} of the "
+                f"penalty, short of the tolerance {limits.tolerance:.3g}. Raise max_rank, or leave solver as None"
+            )
+        self.factor = factor
+
+    @property
+    def tolerance(self) -> float:
+        return self.problem.limits.tolerance * POLISH
+
+    @cached_property
+    def features(self) -> Features:
+        return Features(self.problem, self.factor)
+
+    def solve(self) -> Solution:
+        solution = super().solve()
+        return solution._replace(
+            report=replace(solution.report, kernel_error=self.factor.error / self.penalty)
+        )
+
+    def left_out(self, penalty: Tensor) -> Tensor:
+        return self.features.left_out(penalty)
+
+    def sweep(self) -> Spectrum:  # type: ignore[override]
+        job = f"a path of rank {len(self.factor.rows):,} on {len(self.problem):,} rows"
+        memory.require(self.factor.rows.numel(), self.problem.device, job, "use the solver 'nystrom'")
+        return self.features.spectrum()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.embeddings.base import evaluating
 from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
 from torchkreg.intervals.quantile import RankedScores
@@ -81,7 +82,7 @@ class Conformal:
     def _radii(
         self, kind: str, measure: Callable[[Tensor, Tensor], Tensor], query: Any, coverage: float
     ) -> tuple[Tensor, Tensor]:
-        if hasattr(self.model, "predict_proba"):
+        if isinstance(self.model, KernelRidgeDiscriminant):
             raise ValueError(f"a discriminant predicts labels, which have no {kind}: use classes(query)")
         scale, scores = self._calibration(kind, lambda nearness: self._calibrate(nearness, measure))
         limit, (points, shape) = scores.limit(coverage), embedded(self.model, query)
@@ -100,10 +101,13 @@ class Conformal:
         return scale, RankedScores(sizes / scale.left_out, nearness.weights, nearness.groups)
 
     def _calibrate_classes(self, nearness: Nearness) -> tuple[Nearness, RankedScores]:
-        targets = self.model.support_targets
-        if targets.ndim != 2 or (targets.sum(1) != 1).any() or ((targets != 0) & (targets != 1)).any():
+        model, targets = self.model, self.model.support_targets
+        if isinstance(model, KernelRidgeDiscriminant):
+            probabilities, labels = model.probabilities(model.leave_one_out()), model.support_classes
+        elif targets.ndim == 2 and (targets.sum(1) == 1).all() and ((targets == 0) | (targets == 1)).all():
+            probabilities, labels = model.leave_one_out(), targets.long().argmax(1)
+        else:
             raise ValueError("class sets need a discriminant, or one-hot targets of shape (n, classes)")
-        probabilities, labels = self.model.leave_one_out(), targets.long().argmax(1)
         scores = -probabilities.double().gather(1, labels[:, None])[nearness.rows]
         return nearness, RankedScores(scores, nearness.weights, nearness.groups)
 
@@ -111,14 +115,20 @@ class Conformal:
         """What `calibrate` gives for the model as it is now."""
         model, support = self.model, stored_support(self.model)
         with evaluating(model.embedding), torch.inference_mode(False), torch.no_grad():
-            fingerprint = Fingerprint((), model, lambda: model(model.support_inputs[:PROBE_ROWS]))
-            settings = model._settings()
-            if self._state is None or not fingerprint.matches(self._state[0]) or settings != self._state[1]:
-                self._state, self._calibrations = (fingerprint, settings), {}
+            now = self._describe_model()
+            if self._state is None or not now[0].matches(self._state[0]) or now[1] != self._state[1]:
+                self._calibrations = {}
             if kind not in self._calibrations:
                 self._calibrations[kind] = calibrate(Nearness.of(support))
+                self._state = (
+                    self._describe_model()
+                )  # A discriminant has calibrated its probabilities by now.
         return self._calibrations[kind]
+
+    def _describe_model(self) -> tuple[Fingerprint, dict[str, Any]]:
+        probe = self.model(self.model.support_inputs[:PROBE_ROWS])  # First, since ridge may solve again here.
+        return Fingerprint((), self.model, lambda: probe), self.model._settings()
 
 
 def _differences(a: Tensor, b: Tensor) -> Tensor:
-    return (a.double() - b).abs().reshape(len(a), -1)
+    return (a.double() - b.double()).abs().reshape(len(a), -1)

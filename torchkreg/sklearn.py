@@ -1,0 +1,244 @@
+"""scikit-learn estimators around the layers. They take and return NumPy arrays.
+
+Each takes its layer's arguments, and `cv`: None tunes by leave-one-out, while a number of folds or a splitter
+tunes on those folds, at no extra cost in fits. The fitted layer is `layer_`.
+"""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, ClassVar, Self
+
+import geoopt
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.model_selection import check_cv
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
+from torch import nn
+
+from torchkreg import checks
+from torchkreg.bandwidths import RateRule
+from torchkreg.discriminant import KernelRidgeDiscriminant
+from torchkreg.kernels import KernelLike
+from torchkreg.layer import KernelLayer
+from torchkreg.manifolds import frechet_mean
+from torchkreg.ridge import KernelRidge
+from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.solvers import Limits
+
+__all__ = ["KernelRidgeClassifier", "KernelRidgeRegressor", "SmootherClassifier", "SmootherRegressor"]
+
+_ARRAYS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
+
+
+class _Adapter(BaseEstimator):
+    LAYER: ClassVar[Any]
+    cv: Any
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit on `X` (n, ...) and `y` (n, ...). `groups` (n,) are left out whole, or passed to `cv`."""
+        fitted = type(self)(**self.get_params(deep=False))  # Kept apart, so that a failure changes nothing.
+        X, y = fitted._validate(X, y)
+        check_consistent_length(X, y, groups)
+        if sample_weight is not None:
+            sample_weight = checks.as_tensor(sample_weight, "sample_weight")
+            checks.require_shape(sample_weight, "sample_weight", (len(X),), "one weight for each row of X")
+            checks.require_weights(sample_weight, "sample_weight")
+        if self.cv is not None:
+            splits = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y, groups)
+            X, y, sample_weight, groups = _merge_copies(X, y, sample_weight, _folds(splits, len(X)))
+        layer = self.LAYER(**deepcopy({k: v for k, v in self.get_params(deep=False).items() if k != "cv"}))
+        fitted.layer_ = layer.fit(X, fitted._targets(y), sample_weight=sample_weight, groups=groups)
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(fitted.__dict__)
+        return self
+
+    def _validate(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        raise NotImplementedError
+
+    def _targets(self, y: np.ndarray) -> np.ndarray:
+        return y
+
+    def _call(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        result = getattr(self.layer_, method)(validate_data(self, X, reset=False, **_ARRAYS))
+        return result.numpy(force=True) if isinstance(result, torch.Tensor) else result
+
+
+class _Regressor(RegressorMixin, _Adapter):
+    def _validate(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        separately = {**_ARRAYS, "ensure_min_samples": 2}, {**_ARRAYS, "ensure_2d": False}
+        return validate_data(self, X, y, validate_separately=separately)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predictions (m, *target shape) at `X` (m, ...)."""
+        return self._call("predict", X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on `X` (m, ...) and `y` (m, ...). With an `output`, it is geodesic, about the Fréchet mean."""
+        check_is_fitted(self)
+        layer: KernelLayer = self.layer_
+        if layer.output is None:
+            return super().score(X, y, sample_weight)
+        check_consistent_length(X, y, sample_weight)
+        y = layer.output.check(checks.as_tensor(y, "y").double(), "y")
+        weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False)
+        weights = checks.as_tensor(weights, "sample_weight").double()
+        mean = frechet_mean(layer.output.manifold, y, weights)
+        error, variance = (weights @ layer.errors(p, y) for p in (torch.from_numpy(self.predict(X)), mean))
+        return float(1 - error / variance) if variance > 0 else float(error == 0)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class _Classifier(ClassifierMixin, _Adapter):
+    def _validate(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        X, y = validate_data(self, X, y, ensure_min_samples=2, **_ARRAYS)
+        check_classification_targets(y)
+        return X, y
+
+    def _targets(self, y: np.ndarray) -> np.ndarray:
+        self.classes_ = np.unique(y)
+        return y
+
+
+class SmootherRegressor(_Regressor):
+    """`ExtrinsicSmoother` as a regressor from `X` (n, ...) to `y` (n, ...)."""
+
+    LAYER = ExtrinsicSmoother
+
+    def __init__(
+        self,
+        embedding: nn.Module | None = None,
+        *,
+        bandwidth: float | RateRule | None = None,
+        kernel: KernelLike = "gaussian",
+        degree: int = 0,
+        output: geoopt.Manifold | None = None,
+        mean: str = "extrinsic",
+        cv: Any = None,
+    ) -> None:
+        self.embedding, self.bandwidth, self.kernel, self.degree = embedding, bandwidth, kernel, degree
+        self.output, self.mean, self.cv = output, mean, cv
+
+
+class SmootherClassifier(_Classifier):
+    """`ExtrinsicSmoother` of one-hot labels, as a classifier from `X` (n, ...) to `y` (n,)."""
+
+    LAYER = ExtrinsicSmoother
+
+    def __init__(
+        self,
+        embedding: nn.Module | None = None,
+        *,
+        bandwidth: float | RateRule | None = None,
+        kernel: KernelLike = "gaussian",
+        cv: Any = None,
+    ) -> None:
+        self.embedding, self.bandwidth, self.kernel, self.cv = embedding, bandwidth, kernel, cv
+
+    def _targets(self, y: np.ndarray) -> np.ndarray:
+        return (super()._targets(y)[:, None] == self.classes_).astype(np.uint8)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's share (m, classes) of the kernel weight at `X` (m, ...)."""
+        return self._call("predict", X).clip(0, 1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest labels (m,) at `X` (m, ...)."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+class KernelRidgeRegressor(_Regressor):
+    """`KernelRidge` as a regressor from `X` (n, ...) to `y` (n, ...)."""
+
+    LAYER = KernelRidge
+
+    def __init__(
+        self,
+        embedding: nn.Module | None = None,
+        *,
+        bandwidth: float | RateRule | None = None,
+        beta: float | None = None,
+        penalty: float | str | None = None,
+        kernel: KernelLike = "gaussian",
+        intercept: bool = True,
+        output: geoopt.Manifold | None = None,
+        solver: str | None = None,
+        tolerance: float = Limits.tolerance,
+        max_rank: int | None = None,
+        max_iterations: int = Limits.max_iterations,
+        cv: Any = None,
+    ) -> None:
+        self.embedding, self.bandwidth, self.beta, self.penalty = embedding, bandwidth, beta, penalty
+        self.kernel, self.intercept, self.output, self.solver = kernel, intercept, output, solver
+        self.tolerance, self.max_rank, self.max_iterations, self.cv = tolerance, max_rank, max_iterations, cv
+
+
+class KernelRidgeClassifier(_Classifier):
+    """`KernelRidgeDiscriminant` as a classifier from `X` (n, ...) to `y` (n,)."""
+
+    LAYER = KernelRidgeDiscriminant
+
+    def __init__(
+        self,
+        embedding: nn.Module | None = None,
+        *,
+        bandwidth: float | RateRule | None = None,
+        beta: float | None = None,
+        penalty: float | str | None = None,
+        kernel: KernelLike = "gaussian",
+        intercept: bool = True,
+        class_weight: Mapping[Any, float] | str | None = None,
+        solver: str | None = None,
+        tolerance: float = Limits.tolerance,
+        max_rank: int | None = None,
+        max_iterations: int = Limits.max_iterations,
+        cv: Any = None,
+    ) -> None:
+        self.embedding, self.bandwidth, self.beta, self.penalty = embedding, bandwidth, beta, penalty
+        self.kernel, self.intercept, self.class_weight, self.solver = kernel, intercept, class_weight, solver
+        self.tolerance, self.max_rank, self.max_iterations, self.cv = tolerance, max_rank, max_iterations, cv
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The surface at `X` (m, ...): (m,) for two classes, and otherwise (m, classes)."""
+        return self._call("decision_function", X)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated probabilities (m, classes) at `X` (m, ...)."""
+        return self._call("predict_proba", X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest labels (m,) at `X` (m, ...)."""
+        return self._call("predict", X).astype(self.classes_.dtype)
+
+
+def _folds(splits: Any, rows: int) -> np.ndarray:
+    """The fold (rows,) in which each row is held out."""
+    folds, held_out, whole = np.zeros(rows, dtype=np.int64), np.zeros(rows, dtype=np.int64), True
+    for fold, (train, test) in enumerate(splits):
+        folds[test] = fold
+        held_out[test] += 1
+        whole = whole and len(train) + len(test) == rows
+    if not whole or (held_out != 1).any():
+        raise ValueError(
+            "cv must hold each row out once and train on all the others, as KFold does; "
+            "for other splits, search over the bandwidth with GridSearchCV"
+        )
+    return folds
+
+
+def _merge_copies(X: np.ndarray, y: np.ndarray, weights: Any, folds: np.ndarray) -> tuple[np.ndarray, ...]:
+    """One weighted row for all copies in a fold, so that weights and copies lead to the very same search."""
+    labels = np.unique(y, return_inverse=True)[1]
+    table = np.column_stack([folds, X.reshape(len(X), -1), labels.reshape(len(X), -1)])
+    _, first, merged = np.unique(table, axis=0, return_index=True, return_inverse=True)
+    totals = np.bincount(merged.ravel(), weights).astype(float)
+    rows = first[totals > 0]
+    return X[rows], y[rows], totals[totals > 0], folds[rows]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.embeddings.base import evaluating
 from torchkreg.layer import KernelLayer
 from torchkreg.learning import learn_embedding
@@ -153,7 +154,9 @@ def _errors(model: KernelLayer, validation: tuple[Any, Any] | None) -> Tensor:
     with evaluating(model.embedding):
         if validation is None:
             return leave_one_out_errors(model)
-        inputs, targets, _ = model._as_support(model._as_query(validation[0]), validation[1], batched=False)
+        x, y = validation
+        y = model.encode(y) if isinstance(model, KernelRidgeDiscriminant) else y
+        inputs, targets, _ = model._as_support(model._as_query(x), y, batched=False)
         if targets.shape[1:] != model.support_targets.shape[1:]:
             raise ValueError(
                 f"each validation target has shape {tuple(targets.shape[1:])}, "

@@ -103,6 +103,16 @@ def test_widely_spread_spd_points_converge(distance):
     assert space.dist(result, factor @ factor.mT) < 1e-6
 
 
+@pytest.mark.parametrize("metric", ["AIM", "LEM", "SM"])
+def test_singular_and_overflowed_matrices_are_infinitely_far(metric):
+    wild = torch.diag_embed(tensor([[1, 1], [1, 0], [math.inf, 1]]))
+    assert manifolds.SymmetricPositiveDefinite(metric).dist2(wild, wild[0]).tolist() == [
+        0,
+        math.inf,
+        math.inf,
+    ]
+
+
 def test_spd_projection_clips():
     projected = corrected(SPD()).projx(tensor([2, -3]).diag())
     close(projected, tensor([2, 0]).diag())

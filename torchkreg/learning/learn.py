@@ -3,7 +3,7 @@
 import math
 from contextlib import nullcontext
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import geoopt
 import torch
@@ -26,6 +26,7 @@ from torchkreg.learning.parameters import (
     widened,
 )
 from torchkreg.learning.subsets import Rows, Trainee
+from torchkreg.ridge import KernelRidge
 from torchkreg.scores import leave_one_out_errors, mean_and_error, weighted
 from torchkreg.smoother import ExtrinsicSmoother
 
@@ -34,12 +35,21 @@ Layer = TypeVar("Layer", bound=KernelLayer)
 FEW_PARAMETERS = 24
 ROWS_PER_PARAMETER = 20  # With this many, fitting the noise gains a few percent of the loss at most.
 BAGGED_PARAMETERS = 8
-SMOOTH_ROWS = 400  # A loss is rough if fewer rows than these, in effect, make it up.
+SMOOTH_ROWS = 400
 SCORED_ROWS = 2**13
 HELD_OUT_ROWS = 2**11
+
+
+class _Sizes(NamedTuple):
+    """The most rows in a search, in the one that refines it, and in a batch."""
+
+    first: int
+    last: int
+    batch: int
+
+
 # A ridge's loss costs the cube of its rows, and a smoother's at most the square.
-SMOOTHER_ROWS, RIDGE_ROWS = 2**16, 2**11
-SMOOTHER_BATCH, RIDGE_BATCH = 2**10, 2**9
+SMOOTHER, RIDGE = _Sizes(6000, 2**16, 2**10), _Sizes(2**11, 2**11, 2**9)
 
 
 class _NoGain(Exception):
@@ -99,25 +109,22 @@ def _checked(model: KernelLayer) -> nn.Module:
 
 
 def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int | None, rate: float) -> None:
-    rows, is_smoother = Rows(model), isinstance(model, ExtrinsicSmoother)
+    rows, low_rank = Rows(model), last_low_rank(embedding)
+    sizes = SMOOTHER if isinstance(model, ExtrinsicSmoother) else RIDGE
     if few := _is_few(trainable(embedding), len(rows.all)):
         training, judged = rows.all, rows.draw(rows.all, SCORED_ROWS)
-        draw = partial(rows.draw, training, SMOOTHER_ROWS if is_smoother else RIDGE_ROWS)
+        draw = partial(rows.draw, training, sizes.first)
     else:
         training, judged = rows.split(HELD_OUT_ROWS)
-        draw = partial(rows.draw, training, batch_size or (SMOOTHER_BATCH if is_smoother else RIDGE_BATCH))
+        draw = partial(rows.draw, training, batch_size or sizes.batch)
     trainee = Trainee(model, first := draw())
-    layer, low_rank = trainee.layer, last_low_rank(embedding)
-    factors = uneven_columns(layer, model.support_inputs[rows.draw(first, SCORED_ROWS)])
+    layer, whole = trainee.layer, len(first) == len(rows.all)
+    factors = uneven_columns(layer, model.support_inputs[first])
 
-    if few and len(first) == len(rows.all) <= SCORED_ROWS and not (factors or low_rank or _is_flat(layer)):
+    if few and whole and not (factors or low_rank or layer.bandwidth_rule or _is_flat(layer)):
         # This descends the model's own loss from where it stands, so it cannot lose.
         _search(layer, factors, steps)
-        if isinstance(model, ExtrinsicSmoother):
-            model._use_log_bandwidth(layer.log_bandwidth.item())
-            model.curve = []
-        else:
-            model.retune()
+        _adopt(model, layer)
         return
 
     def train() -> None:
@@ -134,11 +141,26 @@ def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int
         train()
     if low_rank is not None:
         train()
+    if few and not whole and sizes.last > sizes.first:
+        trainee.use(rows.draw(training, sizes.last))
+        train()
     model.retune()
     gain, error = mean_and_error(weighted(model, errors_before - _errors(model, judged), judged))
     # The held-out rows chose where to stop, which flatters the result by about one standard error.
     if not gain > (0 if few else error):
         raise _NoGain
+
+
+def _adopt(model: KernelLayer, trained: KernelLayer) -> None:
+    """Take the bandwidth and the penalty from a copy that was trained on all the rows."""
+    model._use_log_bandwidth(trained.log_bandwidth.item())
+    if isinstance(model, ExtrinsicSmoother):
+        model.curve = []
+    elif isinstance(model, KernelRidge) and model.penalty_rule in (None, "leave_one_out"):
+        model._use_log_penalty(cast(KernelRidge, trained).log_penalty.item())
+        model.solve()
+    else:
+        model.retune()
 
 
 def _search(layer: KernelLayer, factors: dict[nn.Module, Tensor], steps: int) -> None:
@@ -156,11 +178,17 @@ def _search(layer: KernelLayer, factors: dict[nn.Module, Tensor], steps: int) ->
 
     with evaluating(layer.embedding):
         optimisers.quasi_newton(coordinates, loss, len(scored), min(steps, 10 * width))
-        # A smoother's loss dips wherever an isolated row changes its nearest point. Many rows even that out.
-        best = min(seen, key=torch.mean)
-        rough = isinstance(layer, ExtrinsicSmoother) and best.sum() ** 2 < SMOOTH_ROWS * best.square().sum()
+        rough = isinstance(layer, ExtrinsicSmoother) and _is_rough(min(seen, key=torch.mean))
         if rough and width <= BAGGED_PARAMETERS:
             optimisers.bag(coordinates, errors, seen[0].mean().item())
+
+
+def _is_rough(errors: Tensor) -> bool:
+    """Whether a few outlying rows make up the loss, which then dips wherever one changes its nearest point.
+
+    In effect, a third of the rows make up a loss of Gaussian errors.
+    """
+    return bool(errors.sum().square() < min(SMOOTH_ROWS, len(errors) / 6) * errors.square().sum())
 
 
 def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
@@ -181,19 +209,20 @@ def _spread(layer: KernelLayer) -> float:
 
 
 def _is_flat(layer: KernelLayer) -> bool:
-    """Whether a smoother was tuned to nearly a constant, where no gradient points anywhere."""
-    if not isinstance(layer, ExtrinsicSmoother) or "log_bandwidth" not in tuned(layer):
-        return False
+    """Whether the bandwidth was tuned past the points' spread.
+
+    The fit is then nearly a constant or a low polynomial, and no gradient points to finer structure.
+    """
     with evaluating(layer.embedding):
-        return layer.bandwidth.item() > _spread(layer)
+        return "log_bandwidth" in tuned(layer) and layer.bandwidth.item() > _spread(layer)
 
 
 def _start(layer: KernelLayer) -> None:
-    layer.retune()
-    layer._fitting = True  # What a step tries is not the user's concern, so it gives no warnings.
-    if _is_flat(layer):
+    if _is_flat(layer.retune()):
         with evaluating(layer.embedding):
-            layer._use_log_bandwidth(math.log(_spread(layer) / 2))
+            layer.bandwidth = _spread(layer) / 2
+        layer.retune().tunes_bandwidth = True  # A penalty must suit the new bandwidth.
+    layer._fitting = True  # What a step tries is not the user's concern, so it gives no warnings.
 
 
 def _follow_training_mode(layer: KernelLayer) -> None:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchkreg import manifolds, solvers
 from torchkreg.embeddings.base import evaluating
 from torchkreg.learning.parameters import Coordinates, Snapshot
 from torchkreg.learning.subsets import Trainee
@@ -39,7 +40,13 @@ def quasi_newton(coordinates: Coordinates, loss: Callable[[], Tensor], rows: int
         nonlocal here, best, least, gain, done
         bar.update()
         coordinates.move(torch.from_numpy(point - here))
-        here, value, done = point.copy(), loss(), done + 1
+        here, done = point.copy(), done + 1
+        try:
+            value = loss()
+        except (solvers.ConvergenceError, manifolds.ConvergenceError, torch.linalg.LinAlgError):
+            if done == 1:
+                raise
+            raise _Done from None  # The step went past what float64 can solve.
         if value.item() < least:
             best, least = here, value.item()
         if least == 0 or done > steps:

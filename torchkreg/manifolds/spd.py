@@ -39,6 +39,13 @@ def _largest_entry(x: Tensor) -> Tensor:
     return x.detach().abs().amax((-2, -1)).clamp_min(torch.finfo(x.dtype).tiny)
 
 
+def _usable(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with the identity for each matrix that float64 cannot factor, and where (...) those are."""
+    x = symmetric_part(x)
+    lost = (torch.linalg.cholesky_ex(x.detach())[1] != 0) | ~x.isfinite().flatten(-2).all(-1)
+    return torch.where(lost[..., None, None], identity_like(x), x), lost
+
+
 class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
     """Positive definite matrices (..., n, n) of any scale, embedded by the matrix logarithm.
 
@@ -85,14 +92,17 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         dtype, x, y = torch.result_type(x, y), x.double(), y.double()
+        # A wild extrapolation can overflow or come out singular. It is then infinitely far, not an error.
+        (x, lost_x), (y, lost_y) = _usable(x), _usable(y)
         if self.metric == "LEM":
-            return self.total((matrix_log(x) - matrix_log(y)).square(), keepdim).to(dtype)
-        factor = torch.linalg.cholesky(symmetric_part(x))
-        # Whitening the difference keeps the distance of a point from itself exactly 0.
-        logs = eigh(whitened(factor, y - x))[0].log1p()
-        # log cosh(l / 2), without cancellation near 0.
-        terms = torch.log1p(2 * torch.sinh(logs / 4).square()) if self.metric == "SM" else logs.square()
-        return self.kept(terms.sum(-1), keepdim).to(dtype)
+            squared = self.total((matrix_log(x) - matrix_log(y)).square())
+        else:
+            # Whitening the difference keeps the distance of a point from itself exactly 0.
+            logs = eigh(whitened(torch.linalg.cholesky(x), y - x).nan_to_num(1e300, 1e300, -1e300))[0].log1p()
+            # log cosh(l / 2), without cancellation near 0.
+            terms = torch.log1p(2 * torch.sinh(logs / 4).square()) if self.metric == "SM" else logs.square()
+            squared = terms.sum(-1)
+        return self.kept(squared.masked_fill(lost_x | lost_y | squared.isnan(), torch.inf), keepdim).to(dtype)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, keepdim: bool = False) -> Tensor:
         if self.metric == "LEM":

@@ -87,6 +87,12 @@ class Shards:
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest
 
+    def objects(self, value: Any) -> list[Any]:
+        """Each rank's small Python `value`."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def broadcast(self, rows: Tensor, source: int, count: int | None = None) -> Tensor:
         """A copy of the `rows` of rank `source`, which has `count` of them, without a graph."""
         shape = rows.shape if count is None else (count, *rows.shape[1:])
@@ -128,14 +134,22 @@ class ShardedSupport(Support):
         vars(self).update(vars(part), _derived={})
         self.shards = shards
 
+    @property
+    def part(self) -> Support:
+        """The shard as a support by itself, with the same plan."""
+        part = Support.__new__(Support)
+        part.__dict__ = self.__dict__
+        return part
+
     def double(self) -> Support:
-        wide = super().double()
-        return wide if wide is self else self.derived("sharded", lambda: ShardedSupport(wide, self.shards))
+        if self.points.dtype == torch.float64:
+            return self
+        return self.derived("sharded double", lambda: ShardedSupport(self.part.double(), self.shards))
 
     def average(
         self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return self.shards.merge(*super().average(query, bandwidth, kernel, query_groups))
+        return self.shards.merge(*self.part.average(query, bandwidth, kernel, query_groups))
 
     def mean(
         self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None, validate: bool

@@ -1,0 +1,177 @@
+"""The data module."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from pytorch_lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lightning_tasks.data import sources
+from lightning_tasks.data.batches import Batches
+from lightning_tasks.data.csv_file import Dialect
+from lightning_tasks.data.rows import Rows
+from torchkreg.embeddings.checked import size
+
+if TYPE_CHECKING:
+    from lightning_tasks.base import LayerModule
+
+Source = str | Path | tuple | Tensor | Mapping | Dataset
+EVALUATION_ROWS, EVALUATION_ELEMENTS = 2**16, 2**24
+
+
+class KernelDataModule(LightningDataModule):
+    """Rows for a task. The training rows are also its support.
+
+    A source is the path of a CSV or npz file, a data frame or a dict of named columns, a tuple
+    (x, y), (x, y, groups) or (x, y, groups, weights), a dataset of such tuples, or "example:NAME".
+    For `predict`, x alone will do.
+
+    Args:
+        train: The source to train on.
+        val: The source to validate on, or the share of `train` to hold out. Groups are held out whole.
+        test: The source to test on.
+        predict: The source to predict for.
+        inputs: The input columns. By default those of the trained task, or else all other columns.
+        targets: The target columns. By default those of the trained task.
+        group: A column of labels. In training, a row sees no row with its own label.
+        weight: A column of non-negative sample weights.
+        target_shape: The shape of one target, where its columns hold a matrix row by row.
+        batch_size: Training rows in a step, on each rank.
+        eval_batch_size: The same for validation, test and prediction. By default up to 65,536.
+        dtype: The precision for inputs and targets. By default their own, which for CSV is float64.
+        decimal: The decimal mark of CSV files. By default it is told from the cells.
+        encoding: The encoding of CSV files.
+        num_workers: Processes that read a dataset.
+        seed: Decides the held-out rows, the order of the batches, and each step's support.
+    """
+
+    def __init__(
+        self,
+        train: Source | None = None,
+        val: float | Source | None = None,
+        test: Source | None = None,
+        predict: Source | None = None,
+        *,
+        inputs: list[str] | str | None = None,
+        targets: list[str] | str | None = None,
+        group: str | None = None,
+        weight: str | None = None,
+        target_shape: Sequence[int] | None = None,
+        batch_size: int = 256,
+        eval_batch_size: int | None = None,
+        dtype: Literal["float32", "float64"] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str = "utf-8-sig",
+        num_workers: int = 0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if isinstance(val, int | float) and not 0 <= val < 1:
+            raise ValueError(f"val, as a share of the training rows, must be from 0 to below 1; got {val}")
+        if dtype not in (None, "float32", "float64"):
+            raise ValueError(f"dtype must be 'float32', 'float64' or None; got {dtype!r}")
+        size(batch_size, "batch_size")
+        size(eval_batch_size, "eval_batch_size")
+        self.held_out = val if isinstance(val, int | float) else 0
+        val = None if isinstance(val, int | float) else val
+        self.sources = {"train": train, "val": val, "test": test, "predict": predict}
+        self.inputs, self.targets, self.group, self.weight = _names(inputs), _names(targets), group, weight
+        self.target_shape, self.batch_size, self.eval_batch_size = target_shape, batch_size, eval_batch_size
+        self.dtype, self.dialect = dtype, Dialect(encoding, decimal)
+        self.num_workers, self.seed = num_workers, seed
+        self._read: dict[str, tuple[sources.Columns, Rows]] = {}
+        self._place = {"step": 0}
+
+    def rows(self, role: str, task: "LayerModule") -> Rows:
+        """The rows for "train", "val", "test" or "predict", checked for the `task`."""
+        splits = role in ("train", "val") and self.held_out > 0
+        read = "train" if splits else role
+        source, columns = self.sources[read], self._columns(read, task)
+        if source is None:
+            raise ValueError(f"the data module has no {read} data: pass {read}=... (--data.{read})")
+        if read not in self._read or not _covers(*self._read[read], columns):
+            self._read[read] = columns, sources.read(source, read, columns, self.dialect, self.num_workers)
+        rows, name = self._read[read][1], sources.title(source, read)
+        rows = replace(rows, x=self._cast(rows.x))
+        if isinstance(rows.y, Tensor):
+            rows = replace(rows, y=self._targets(rows.y, role, task, name))
+        rows = rows.split(self.held_out, self.seed)[role == "val"] if splits else rows
+        return task.weighted(rows) if role == "train" else rows
+
+    def _columns(self, role: str, task: "LayerModule") -> sources.Columns:
+        inputs = _in_known_order(self.inputs, task.facts.inputs)
+        if role == "predict":
+            return sources.Columns(inputs, [], None, None, False)
+        targets = _in_known_order(self.targets, task.facts.targets) or []
+        group = self.group if role == "train" else None
+        return sources.Columns(inputs, targets, group, self.weight, task.classifies)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(getattr(torch, self.dtype)) if self.dtype and tensor.is_floating_point() else tensor
+
+    def _targets(self, y: Tensor, role: str, task: "LayerModule", name: str) -> Tensor:
+        shape = self.target_shape
+        if role != "train" and task.layer.is_fitted:
+            shape = task.layer.support_targets.shape[1:]
+        if shape is not None and math.prod(shape) != y[0].numel():
+            raise ValueError(f"{name} has {y[0].numel()} numbers in each target, which is not {tuple(shape)}")
+        y = self._cast(y if shape is None else y.reshape(len(y), *shape))
+        return task.checked_targets(y, f"the targets of {name}, counting data rows from 0")
+
+    def _batches(self, role: str) -> Batches:
+        trainer = self.trainer
+        if trainer is None:
+            raise RuntimeError("the batches depend on the task: pass this data module to a Trainer")
+        task: Any = trainer.lightning_module
+        rows = task.encoded(self.rows(role, task))
+        most = max(1, min(EVALUATION_ROWS, EVALUATION_ELEMENTS // rows.x[0].numel()))
+        length, seed = (
+            (self.batch_size, self.seed) if role == "train" else (self.eval_batch_size or most, None)
+        )
+        pin = trainer.strategy.root_device.type == "cuda"
+        return Batches(rows, length, seed, trainer.global_rank, trainer.world_size, pin, self.num_workers)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self._place = {"step": 0}
+
+    def state_dict(self) -> dict[str, int]:
+        """Lightning restores a loader's own state only in the middle of a run."""
+        return dict(self._place)
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self._place.update(state_dict)
+
+    def train_dataloader(self) -> Batches:
+        batches = self._batches("train")
+        batches.place = self._place
+        return batches
+
+    def val_dataloader(self) -> Batches | list:
+        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return [] if fitting and not self.held_out and self.sources["val"] is None else self._batches("val")
+
+    def test_dataloader(self) -> Batches:
+        return self._batches("test")
+
+    def predict_dataloader(self) -> Batches:
+        return self._batches("predict")
+
+
+def _names(names: Sequence[str] | str | None) -> list[str] | None:
+    return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
+
+
+def _in_known_order(given: list[str] | None, known: list[str] | None) -> list[str] | None:
+    """A trained model's own columns, unless others are `given`."""
+    return known if given is None or sorted(given) == sorted(known or ()) else given
+
+
+def _covers(read: sources.Columns, rows: Rows, wanted: sources.Columns) -> bool:
+    """Whether `rows`, which were `read` as those columns, are the `wanted` ones."""
+    return wanted in (read, replace(read, inputs=rows.inputs))

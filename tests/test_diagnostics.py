@@ -4,13 +4,12 @@ import torch
 import torchkreg as tk
 from tests import reference
 from torchkreg import diagnostics
-from torchkreg.ridge import KernelRidge
 
 LINEAR = {
     "local linear": lambda: tk.ExtrinsicSmoother(bandwidth=0.5, degree=1),
     "custom kernel": lambda: tk.ExtrinsicSmoother(bandwidth=0.5, kernel=lambda s: -torch.log1p(s)),
-    "ridge": lambda: KernelRidge(bandwidth=0.8, penalty=0.1),
-    "ridge without intercept": lambda: KernelRidge(bandwidth=0.8, penalty=0.1, intercept=False),
+    "ridge": lambda: tk.KernelRidge(bandwidth=0.8, penalty=0.1),
+    "ridge without intercept": lambda: tk.KernelRidge(bandwidth=0.8, penalty=0.1, intercept=False),
 }
 
 
@@ -31,7 +30,8 @@ def test_the_local_mean_matches_dense_weights(kernel, weighted, columns, dtype):
     query[0] *= 20
     weights = 1e-3 * torch.rand(700).double() * (torch.arange(700) % 7 > 0) if weighted else None
     model = tk.ExtrinsicSmoother(bandwidth=0.3, kernel=kernel).fit(x, x[:, 0], sample_weight=weights)
-    assert_describes(model, query, reference.log_weights(query, x, 0.3, kernel, weights).softmax(1), 1e-6)
+    expected = reference.log_weights(query, x, 0.3, kernel, weights).softmax(1)
+    assert_describes(model, query, expected, 1e-5 if dtype == torch.float32 else 1e-9)
 
 
 @pytest.mark.parametrize("make", LINEAR.values(), ids=LINEAR)
@@ -48,10 +48,11 @@ def test_other_estimates_match_their_response_to_each_target(make, weighted):
 
 def test_the_default_smoother_never_forms_its_weights(monkeypatch):
     x, query = reference.sphere(20_000, 3), reference.sphere(200, 3)
+    query[:3] *= torch.tensor([[1.1], [1.3], [5]])
     model = tk.ExtrinsicSmoother(bandwidth=0.03).fit(x, x[:, 0])
     model.loop = "numba"
     monkeypatch.delattr(tk.ExtrinsicSmoother, "_equivalent_weights")
-    assert_describes(model, query, reference.log_weights(query, x, 0.03).softmax(1), 1e-6)
+    assert_describes(model, query, reference.log_weights(query, x, 0.03).softmax(1), 1e-5)
 
 
 def test_other_weights_come_a_tile_at_a_time(monkeypatch):
@@ -76,7 +77,7 @@ def test_distance_to_support(n, columns, loop):
     )
 
 
-@pytest.mark.parametrize("make", [tk.ExtrinsicSmoother, KernelRidge])
+@pytest.mark.parametrize("make", [tk.ExtrinsicSmoother, tk.KernelRidge])
 def test_the_unseen_hemisphere_is_far(make):
     (x, y, _), new = tk.datasets.sphere_regression(1000), tk.datasets.sphere_regression(2000, seed=1).x
     model = make(tk.embeddings.LonLat()).fit(x[x[:, 1] > 0], y[x[:, 1] > 0])

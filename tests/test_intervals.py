@@ -8,15 +8,13 @@ from torch import nn
 
 import torchkreg as tk
 from tests import shared_data
-from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.intervals import Conformal, Interval, conformal
 from torchkreg.intervals.quantile import RankedScores
-from torchkreg.ridge import KernelRidge
 
 REGRESSORS = {
     "smoother": tk.ExtrinsicSmoother,
     "local linear": lambda *args, **options: tk.ExtrinsicSmoother(*args, degree=1, **options),
-    "ridge": KernelRidge,
+    "ridge": tk.KernelRidge,
 }
 each_regressor = pytest.mark.parametrize("make", REGRESSORS.values(), ids=REGRESSORS)
 
@@ -176,7 +174,7 @@ def test_class_sets(kind):
     if kind == "smoother":
         model = tk.ExtrinsicSmoother().fit(x, nn.functional.one_hot(labels))
     else:
-        model = KernelRidgeDiscriminant().fit(x, np.array(["a", "b"])[labels])
+        model = tk.KernelRidgeDiscriminant().fit(x, np.array(["a", "b"])[labels])
         with pytest.raises(ValueError, match="use classes"):
             Conformal(model).interval(x)
     sets = Conformal(model).classes(new_x, 0.95)

@@ -7,7 +7,6 @@ from matplotlib.contour import ContourSet
 
 import torchkreg as tk
 from torchkreg import plot
-from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.intervals import Conformal
 from torchkreg.selection import select_embedding
 
@@ -25,7 +24,7 @@ def figures_render_and_close():
 @pytest.fixture(scope="module")
 def hori():
     x, y, mixture = tk.datasets.two_class_mixture()
-    return KernelRidgeDiscriminant(beta=0.72, penalty="hori", intercept=False).fit(x, y), mixture
+    return tk.KernelRidgeDiscriminant(beta=0.72, penalty="hori", intercept=False).fit(x, y), mixture
 
 
 def legend(ax):
@@ -68,7 +67,7 @@ def test_many_classes_on_the_poincare_disc():
     angles = torch.rand(150) * 2 * torch.pi
     x = 0.9 * torch.stack([angles.cos(), angles.sin()], 1)
     labels = np.array(["a", "$b_$", "_c"])[(angles * 3 / (2 * torch.pi)).long()]
-    model = KernelRidgeDiscriminant(tk.embeddings.Hyperbolic(), bandwidth=2, penalty=0.1)
+    model = tk.KernelRidgeDiscriminant(tk.embeddings.Hyperbolic(), bandwidth=2, penalty=0.1)
     ax = plot.decision_surface(model.fit(pd.DataFrame(x, columns=["$u_$", "v"]), labels), resolution=60)
     assert legend(ax) == ["$b_$", "_c", "a", "boundary"]
     assert all(0 < np.linalg.norm(line, axis=1).max() < 1.02 for line in contours(ax))  # room for rounding

@@ -12,7 +12,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
 import torchkreg as tk
-from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.metrics import GeodesicR2
 from torchkreg.sklearn import (
     KernelRidgeClassifier,
@@ -50,7 +49,7 @@ def test_a_regressor_is_its_layer(adapter):
 def test_the_ridge_classifier_is_its_layer():
     x, y, _ = tk.datasets.two_class_mixture(100)
     y, options = np.array(["no", "yes"])[y], {"beta": 1, "penalty": "hori", "class_weight": {"yes": 3}}
-    expected = KernelRidgeDiscriminant(**options).fit(x, y).predict_proba(x)
+    expected = tk.KernelRidgeDiscriminant(**options).fit(x, y).predict_proba(x)
     np.testing.assert_allclose(KernelRidgeClassifier(**options).fit(x, y).predict_proba(x), expected)
 
 

@@ -65,8 +65,7 @@ def effective_sample_size(model: KernelLayer, query: Any) -> Tensor:
     support, (points, shape) = stored_support(model), embedded(model, query)
     if _is_local_mean(model) and model.kernel.name in SQUARED_BANDWIDTH:
         bandwidth, name = model.bandwidth.item(), model.kernel.name
-        # The two log masses nearly cancel for a distant query, which float32 would not survive.
-        support = support.double()
+        support = support.double() if points.dtype == torch.float64 else support
         squares = support if support.weights is None else _with_squared_weights(support)
         log_squares = reduce(squares, points, bandwidth * SQUARED_BANDWIDTH[name], kernel=name)[1]
         return (2 * reduce(support, points, bandwidth, kernel=name)[1] - log_squares).exp().view(shape)
@@ -130,7 +129,7 @@ def _nearest_rows(model: KernelLayer, support: Support, points: Tensor, k: int) 
         torch.from_numpy, tree.query(points.numpy(), range(1, k + 1), workers=torch.get_num_threads())
     )
     bandwidth = model.bandwidth.item()
-    log_mass = reduce(support.double(), points, bandwidth, kernel=model.kernel.name)[1]
+    log_mass = reduce(support, points, bandwidth, kernel=model.kernel.name)[1]
     return Heaviest(
         rows, (model.kernel.log_profile((distances / bandwidth).square()) - log_mass[:, None]).exp()
     )

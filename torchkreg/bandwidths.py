@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torchkreg import checks
-from torchkreg.kernels import KERNELS
-from torchkreg.reduction.torch_loop import LogKernel, row_slices
+from torchkreg.reduction.torch_loop import row_slices
 
 
 def spread(points: Tensor) -> float:
@@ -19,15 +18,14 @@ def spread(points: Tensor) -> float:
 
 def spacing(points: Tensor) -> float:
     """A short but typical distance from one of the points (n, D) to the nearest that differs from it."""
-    scale = spread(points)
     points = points.detach()
-    sample = points[:: math.ceil(len(points) / (256 if len(points) < 2**13 else 32))]
-    unit = points.new_full((), scale, dtype=torch.float64)
-    nearest = torch.full_like(sample[:, 0], torch.inf, dtype=torch.float64)
+    sample = points[:: math.ceil(len(points) / (256 if points.numel() < 2**15 else 32))].double()
+    nearest = torch.full_like(sample[:, 0], spread(points))
     for columns in row_slices(len(points), len(sample), points.device):
-        squared = -2 * LogKernel(points[columns], unit, KERNELS["gaussian"], torch.float64)(sample)
-        nearest = nearest.minimum(squared.masked_fill_(squared < 1e-13, torch.inf).amin(1))
-    return scale * min(1.0, nearest.kthvalue(1 + len(sample) // 10).values.sqrt().item())
+        # Exact differences, because one distant outlier can make the spread any multiple of the spacing.
+        distances = torch.cdist(sample, points[columns].double(), compute_mode="donot_use_mm_for_euclid_dist")
+        nearest = nearest.minimum(distances.masked_fill_(distances == 0, torch.inf).amin(1))
+    return nearest.kthvalue(1 + len(sample) // 10).values.item()
 
 
 def log_grid(points: Tensor, step: float) -> list[float]:

@@ -24,7 +24,8 @@ class StoredModule(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
+        with torch.inference_mode(False):
+            self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
         for name in self.FITTED:
             self.register_buffer(name, None)
 

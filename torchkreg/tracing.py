@@ -22,5 +22,6 @@ def needs_graph(*tensors: Tensor | None) -> bool:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     # Entering `autocast` costs as much as a small reduction, so do it only to switch it off.
-    on = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if on else nullcontext()
+    kind = device.type
+    on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if on else nullcontext()

@@ -156,6 +156,25 @@ def test_a_kernel_of_ones_own():
     torch.testing.assert_close(*(torch.autograd.grad(r.sum(), query) for r in (result, expected)))
 
 
+def test_a_kernel_of_ones_own_compiles():
+    model, *data = make(kernel=lambda s: -s.log1p())
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(*data), model(*data))
+
+
+def test_a_model_made_in_inference_mode_can_be_fitted():
+    with torch.inference_mode():
+        assert ExtrinsicSmoother().fit([0, 1, 2], [2, 2, 2]).predict([1]).item() == pytest.approx(2)
+
+
+@DEGREES
+def test_without_validation_no_value_is_read(degree):
+    """Tensors on the meta device have none to read, so this is what spares a GPU from waiting."""
+    model, *data = make(degree=degree)
+    model.to("meta").validate = False
+    model(*(tensor.to("meta") for tensor in data)).sum().backward()
+    assert model.embedding.weight.grad.shape == (2, 3)
+
+
 @pytest.mark.gpu
 @DEGREES
 def test_on_a_gpu_with_the_default_compiler(degree):

@@ -46,6 +46,29 @@ def test_racing_and_sampling_choose_as_the_full_search_does(monkeypatch):
     assert sampled.leave_one_out_loss() <= full.leave_one_out_loss() * (1 + 5e-3)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_racing_does_not_miss_a_narrow_feature(seed):
+    torch.manual_seed(seed)
+    x = torch.rand(30_000, dtype=torch.float64)
+    y = 3 * (60 * x).sin() + torch.randn(30_000) + 30 * (20000 * x).sin() * ((x - 0.5).abs() < 0.0005)
+    assert ExtrinsicSmoother().fit(x, y).bandwidth < 1e-3
+
+
+@pytest.mark.parametrize("n", [300, 3000])
+def test_a_distant_outlier_does_not_hide_the_scale_of_the_rest(n):
+    x = torch.rand(n, 2)
+    y = (8 * x).sin().sum(1) + 0.3 * torch.randn(n)
+    expected = ExtrinsicSmoother().fit(x, y).bandwidth.item()
+    x[0] = 1e12
+    assert ExtrinsicSmoother().fit(x, y).bandwidth.item() == pytest.approx(expected, rel=0.1)
+
+
+def test_boolean_targets_tune_as_zeros_and_ones():
+    x = torch.rand(80)
+    y = torch.rand(80) < x
+    assert ExtrinsicSmoother().fit(x, y).predict(x).equal(ExtrinsicSmoother().fit(x, y.float()).predict(x))
+
+
 @pytest.mark.parametrize("best", [-17.3, 0.4, 25.1])
 def test_the_range_widens_when_the_best_lies_at_its_edge(best):
     assert search.minimise(lambda x: 1 + (x - best) ** 2, [1, 0, -1], 1)[0] == pytest.approx(best, abs=1e-2)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkreg.errors import ConvergenceError
 from torchkreg.local_linear import moments
 from torchkreg.tracing import in_forward_mode, is_concrete
 
@@ -53,7 +54,7 @@ class _Solve(torch.autograd.Function):
             previous, squared = squared, residual.square().sum(-1, keepdim=True)
             step = residual + torch.where(active, squared / previous, 0) * step
         else:
-            raise RuntimeError(
+            raise ConvergenceError(
                 f"the local slopes did not converge: the residual is {squared.max().sqrt():.2g} after "
                 f"{MAX_ITERATIONS} iterations. Try a wider bandwidth, or degree=0"
             )

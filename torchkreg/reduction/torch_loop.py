@@ -35,13 +35,15 @@ class LogKernel:
         self.points = points.double()
         self.bandwidth = bandwidth[..., None, None] if bandwidth.ndim else bandwidth
 
-    @cached_property
+    @property
     def expansion(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        """The centre, the points around it in bandwidths, and their squared norms, if that is accurate."""
         # Reading the radius would stall a GPU, so there it is read only when the width repays that.
-        worthwhile = self.points.is_cpu or self.points.shape[-1] > 16
-        if not (self.kernel.max_slope < torch.inf and worthwhile and is_concrete()):
-            return None
+        worthwhile = self.points.is_cpu or (self.points.is_cuda and self.points.shape[-1] > 16)
+        return self._expansion if self.kernel.max_slope < torch.inf and worthwhile and is_concrete() else None
+
+    @cached_property
+    def _expansion(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The centre, the points around it in bandwidths, and their squared norms, if that is accurate."""
         centre = self.points.detach()[..., :1, :]
         scaled = (self.points - centre) / self.bandwidth
         norms = torch.linalg.vecdot(scaled, scaled).unsqueeze(-2)

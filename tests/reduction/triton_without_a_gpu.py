@@ -3,8 +3,8 @@
 import re
 import subprocess
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from tempfile import NamedTemporaryFile
 
 import numpy as np
@@ -100,14 +100,24 @@ def interpreting():
         yield
 
 
-@dataclass
 class Binary:
-    name: str
-    key: str  # under which Triton caches it
-    shared: int
-    registers: int
-    stack: int
-    sass: str
+    """A compiled kernel. `key` is its place in Triton's cache; `shared` and `stack` are in bytes."""
+
+    def __init__(self, name, compiled):
+        self.name, self.key, self.shared = name, compiled.hash, compiled.metadata.shared
+        self.cubin, self.ptx = compiled.asm["cubin"], compiled.asm["ptx"]
+        usage = re.search(r"REG:(\d+) STACK:(\d+)", self._dump("-res-usage"))
+        self.registers, self.stack = map(int, usage.groups())
+
+    def _dump(self, option):
+        with NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.cubin)
+            file.flush()
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+    @cached_property
+    def sass(self):
+        return self._dump("-sass")
 
     def hot_loop(self):
         """The opcodes of the shortest loop that takes float32 exponentials."""
@@ -118,15 +128,6 @@ class Binary:
         return min((loop for loop in opcodes if "MUFU.EX2" in loop), key=len)
 
 
-@cache
-def _disassemble(cubin):
-    with NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        return subprocess.check_output(command, text=True)
-
-
 def compile_for(capability, kernel, *args, grid, warmup, **options):
     """Specialise to the arguments as a launch does."""
     target = GPUTarget("cuda", capability, 32)
@@ -134,14 +135,12 @@ def compile_for(capability, kernel, *args, grid, warmup, **options):
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, *source = kernel._pack_args(backend, options, *binder(*args, **options))
     compiled = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
-    text = _disassemble(compiled.asm["cubin"])
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
-    return Binary(kernel.__name__, compiled.hash, compiled.metadata.shared, registers, stack, text)
+    return Binary(kernel.__name__, compiled)
 
 
 @contextmanager
 def compiling(capability=90, only=None):
-    """Launches run nothing. Those of the kernels named in `only`, or all, add a binary to the list yielded."""
+    """Launches run nothing. Each adds a binary to the list yielded, if `only` is None or names it."""
     binaries = []
 
     def run(kernel, *args, **options):

@@ -53,7 +53,7 @@ def _run(variant: Variant, visit: Pass, dtype: torch.dtype) -> splits.Partial:
 
 
 def average(visit: Pass) -> tuple[Tensor, Tensor]:
-    """See `Loop.average`. In float32, a row whose log mass is under the kernel's floor is only known to be so."""
+    """See `Loop.average`. In float32, a log mass under the kernel's floor is only known to be so."""
     points = visit.rows.points
     mean = points.new_empty(*points.shape[:2], visit.columns.features.shape[2])
     log_mass = points.new_empty(points.shape[:2], dtype=torch.float64)

@@ -18,10 +18,8 @@ from torchkreg.reduction.triton_loop.variants import Variant
 
 # Triton would otherwise compile again whenever one of these became 1, or a multiple of 16.
 SIZES = ["blocks", "tiles", "leaves", "programs", "most_splits"]
-FIELDS = (
-    *("double", "expanded", "grouped", "planned", "sum_features", "chunks"),
-    *("row_lines", "column_lines", "out_lines", "first_feature", "first_sum"),
-)
+FLAGS = ("double", "expanded", "grouped", "planned", "sum_features")
+LINES = ("chunks", "row_lines", "column_lines", "out_lines", "first_feature", "first_sum")
 
 
 def _jit(functions: Iterable[Any], tag: str, **names: Any) -> dict[str, Any]:
@@ -29,7 +27,7 @@ def _jit(functions: Iterable[Any], tag: str, **names: Any) -> dict[str, Any]:
         function.__annotations__ = {}
         return triton.jit(function, do_not_specialize=SIZES)
 
-    # Triton would take annotations for its own types, and its interpreter looks for `tl` beside each function.
+    # Triton would take annotations for its own types, and its interpreter wants `tl` beside each function.
     return rebind(functions, without_annotations, tag, xp=language, tl=tl, Any=tl.constexpr(None), **names)
 
 
@@ -51,13 +49,13 @@ def compiled(variant: Variant) -> Any:
     shape = {
         "rows": variant.tile.rows,
         "columns": variant.tile.columns,
-        # Tensor cores want a tile as (rows, columns). Otherwise rows go last, which spreads them over threads.
+        # Tensor cores want (rows, columns). Otherwise rows go last, which spreads them over threads.
         "axis": int(variant.expanded),
         "dtype": tl.float64 if variant.double else tl.float32,
     }
     for part in ("points", "features"):
         names[part] = _bound(parts, part, shape | getattr(variant, part)._asdict())
-    constants = {field: getattr(variant, field) for field in FIELDS} | {
+    constants = {field: getattr(variant, field) for field in FLAGS + LINES} | {
         "segment": variant.tile.segment // variant.tile.columns,
         "linear": variant.kernel == "gaussian",
         "least_mass": math.exp(kernel.float32_floor),

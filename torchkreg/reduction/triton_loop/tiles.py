@@ -116,7 +116,7 @@ def hold(table: Any, block: Any) -> Any:
 
 
 def pairs(held: Any, table: Any, index: Any, scale: Any) -> Any:
-    """The addresses of a tile's points and features, its squared distances, s, and log K + column offset, in the base of `exp`."""
+    """Where a tile's points and features lie; its squared distances, s, and logits in the base of `exp`."""
     coordinates, pieces, norms, ids = held
     lines, halves, groups, _counts = table
     tile = lines + index * (COLUMN_LINES * COLUMNS)

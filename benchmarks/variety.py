@@ -1,4 +1,4 @@
-"""The smoother's other options and shapes, each against the fastest plain torch that gives the same answer."""
+"""The smoother's other options and shapes, each against the fastest plain torch for the job."""
 
 import subprocess
 import sys

@@ -54,7 +54,7 @@ class KernelLayer(SupportModule):
     def _estimate(
         self, query: Tensor, support: Support, query_groups: Tensor | None, shape: torch.Size
     ) -> Tensor:
-        """Predictions (..., m, *shape) at embedded queries (..., m, D), where `shape` is that of one target."""
+        """Predictions (..., m, *shape) at embedded queries (..., m, D), for targets of that `shape`."""
         raise NotImplementedError
 
     def _equivalent_weights(self, points: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ class KernelLayer(SupportModule):
         return self._evaluate(query, query.ndim - len(input_shape), support, query_groups, shape)
 
     def predict(self, query: Any) -> Any:
-        """Predictions (..., *target shape) at `query` (..., *input shape), with no graph, in bounded memory."""
+        """Predictions (..., *target shape) at `query` (..., *input shape), in bounded memory, no graph."""
         with torch.no_grad(), evaluating(self.embedding):
             support, query = self._stored_support(), self._as_query(query, move=False)
             leading, shape = query.ndim - self.support_inputs.ndim + 1, self.support_targets.shape[1:]

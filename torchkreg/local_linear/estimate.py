@@ -98,7 +98,7 @@ class LocalLinear:
 
 
 def _clusters(centres: Tensor, radius: float, size: int) -> Iterator[Tensor]:
-    """Split the rows of `centres` (..., m, r) until no part exceeds `size` rows or, in any batch, `radius`."""
+    """Split the rows of `centres` (..., m, r) until none exceeds `size` rows or, in any batch, `radius`."""
     flat = centres.movedim(-2, 0).flatten(1)
     pending = [torch.arange(len(flat), device=flat.device)]
     while pending:

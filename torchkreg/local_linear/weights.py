@@ -13,7 +13,7 @@ MAX_ITERATIONS = 1000
 
 
 def tilted(weights: Tensor, query: Tensor, points: Tensor, ridge: Tensor, tolerance: float) -> Tensor:
-    """The local linear weights (..., m, n), from kernel weights, `query` (..., m, r) and `points` (..., n, r)."""
+    """Local linear weights (..., m, n) from kernel ones, `query` (..., m, r) and `points` (..., n, r)."""
     centre = weights @ points
     if is_concrete() and not in_forward_mode():
         direction = _Solve.apply(weights, points, ridge, query - centre, tolerance)

@@ -63,7 +63,7 @@ def _box(points: Tensor) -> Tensor:
 
 
 def _is_indexed(groups: Tensor | None) -> bool:
-    """Whether each point is its own group, so that a query leaves out at most one, which can be subtracted."""
+    """Whether each point is its own group, so that what a query leaves out can be subtracted."""
     return groups is not None and groups.equal(torch.arange(len(groups), device=groups.device))
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Support:
-    """Points (..., n, D) and values (..., n, C) of one dtype, with optional weights and int64 groups (..., n).
+    """Points (..., n, D) and values (..., n, C) of one dtype, with any weights and int64 groups (..., n).
 
     Nothing is checked here. `loop` forces a tile loop. A `kept` support builds its plan once and
     reuses it, so its tensors must not change while it lives.

@@ -111,7 +111,7 @@ def sum_across(kind: int, table: Any, vectors: Any, out: Any) -> None:
 
 
 def sum_down(kind: int, table: Any, first: int, vectors: Any, anchors: Any, totals: Any, factor: Any) -> None:
-    """totals[i] = totals[i] · factor + the sum of terms over entry i of the tile's columns, from i = first."""
+    """totals[i] = totals[i] · factor + the sum of terms over entry i of the tile's columns, for i ≥ first."""
     for i in range(first, table.shape[1], 4):
         a, b, c, d = four_sums(kind, table.T, i, vectors, 0, len(table), anchors)
         accumulate(totals, i, factor, a)

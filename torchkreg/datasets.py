@@ -16,7 +16,21 @@ from torch import Tensor
 
 from torchkreg import checks, manifolds
 from torchkreg.embeddings import Angles, Directions, LonLat
+from torchkreg.embeddings.checked import count
 from torchkreg.manifolds.linalg import matrix_exp, unpack_symmetric
+
+__all__ = [
+    "DIMENSIONS",
+    "Mixture",
+    "Sample",
+    "hidden_sphere",
+    "holder_function",
+    "holder_regression",
+    "moving_rectangle",
+    "sphere_field",
+    "sphere_regression",
+    "two_class_mixture",
+]
 
 DIMENSIONS = {"circle": 1, "sphere": 2, "torus": 2}
 _OCTAVES = 20  # The finest wave of a Hölder function is far shorter than any sample's spacing.
@@ -47,12 +61,11 @@ class _Random:
 
 
 def _sampler(n: int, seed: int) -> _Random:
-    if n < 1:
-        raise ValueError(f"n must be at least 1; got {n}")
-    return _Random("sample", seed)
+    count(n, "n")
+    return _Random("sample", count(seed, "seed", 0))
 
 
-def holder_function(points: Tensor, smoothness: float, outputs: int = 1) -> Tensor:
+def holder_function(points: Any, smoothness: float, outputs: int = 1) -> Tensor:
     """Values (..., outputs) of a fixed function of points (..., k) that is equally rough everywhere.
 
     It is Weierstrass's sum of plane waves, two to the octave, with amplitude frequency^(−`smoothness`).
@@ -60,6 +73,7 @@ def holder_function(points: Tensor, smoothness: float, outputs: int = 1) -> Tens
     second differences are of the order of the step, and first differences gain a logarithm.
     """
     checks.positive_number(smoothness, "smoothness")
+    points = checks.as_tensor(points, "points").double()  # The finest waves need all the digits.
     random, total = _Random("waves"), points.new_zeros(*points.shape[:-1], outputs)
     for frequency in (2 ** (k / 2) for k in range(2 * _OCTAVES)):
         directions = random.normal(outputs, points.shape[-1])
@@ -131,9 +145,9 @@ def moving_rectangle(
     However many pixels they have, the images lie on a manifold of dimension 2. A pixel holds the share of
     it that is covered, or with `blur` the rectangle under a Gaussian of that fraction of the side.
     """
-    random = _sampler(n, seed)
+    random, blur = _sampler(n, seed), blur and checks.positive_number(blur, "blur")
     position = 2 * random.uniform(n, 2) - 1
-    centres = (torch.arange(side, dtype=torch.float64, device="cpu") + 0.5) / side
+    centres = (torch.arange(count(side, "side"), dtype=torch.float64, device="cpu") + 0.5) / side
     offsets = centres - (0.5 + 0.25 * position[..., None])
     half = position.new_tensor([[0.2], [0.25]])
 
@@ -165,7 +179,7 @@ def hidden_sphere(n: int, *, noise_columns: int = 7, noise: float = 0.3, seed: i
     The targets (n,) are `sphere_field` of the unit vectors.
     """
     x, y, truth = sphere_regression(n, noise=noise, seed=seed)
-    useless = _Random("columns", seed).normal(n, noise_columns) / math.sqrt(3)
+    useless = _Random("columns", seed).normal(n, count(noise_columns, "noise_columns", 0)) / math.sqrt(3)
     return Sample(torch.cat([LonLat()(x), useless], 1), y, truth)
 
 

@@ -49,7 +49,7 @@ class _Sizes(NamedTuple):
 
 
 # A ridge's loss costs the cube of its rows, and a smoother's at most the square.
-SMOOTHER, RIDGE = _Sizes(6000, 2**16, 2**10), _Sizes(2**11, 2**11, 2**9)
+SMOOTHER, RIDGE = _Sizes(6000, 2**16, 2**10), _Sizes(1200, 1200, 2**9)
 
 
 class _NoGain(Exception):

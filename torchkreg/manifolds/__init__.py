@@ -1,8 +1,9 @@
 """Output spaces, as geoopt manifolds, and means on them."""
 
+from ..errors import ConvergenceError
 from .catalogue import corrected, describe, rebuild
 from .euclidean import Euclidean
-from .frechet import ConvergenceError, frechet_mean
+from .frechet import frechet_mean
 from .grassmann import Grassmann
 from .kendall import KendallShapes, preshape
 from .lorentz import Lorentz

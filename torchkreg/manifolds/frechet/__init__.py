@@ -1,6 +1,5 @@
 """The weighted Fréchet mean."""
 
-from .descent import ConvergenceError
 from .mean import frechet_mean
 
-__all__ = ["ConvergenceError", "frechet_mean"]
+__all__ = ["frechet_mean"]

@@ -15,10 +15,6 @@ from .slope import Field
 _PATIENCE = 80
 
 
-class ConvergenceError(RuntimeError):
-    """An iteration ended with its residual above the tolerance."""
-
-
 class Stopping(NamedTuple):
     """The residual aimed at, the one accepted from a row that stalls, and the most passes."""
 

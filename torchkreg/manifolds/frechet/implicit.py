@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ... import checks
+from ...errors import ConvergenceError
 from ..space import Space
 from .batch import Batch
 from .chart import lowered
 from .compiled_fields import compiled_field, is_worth_compiling
-from .descent import ConvergenceError, Stopping, descend
+from .descent import Stopping, descend
 from .fields import is_spherical, pruned, torch_field
 
 # The float64 entries that one temporary of a block may hold.

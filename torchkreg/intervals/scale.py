@@ -10,7 +10,9 @@ from torch import Tensor
 from torchkreg.nearness import Nearness, reduce
 from torchkreg.reduction import Support
 
-PRIOR_ROWS = 4.0  # Fewer neighbours than this may just be lucky, so the overall error counts for more.
+FEW_ROWS = 4.0  # Fewer neighbours than this may just be lucky, so a wider average counts for more.
+WIDENINGS = (1, 3, 9)  # The bandwidths tried in turn, before the overall error takes over.
+LEAST_FACTOR = 1e-3  # Where every neighbour was predicted exactly, a scale of 0 would make scores infinite.
 ENOUGH_ROWS = 256.0  # A wider average would be hardly less noisy, and could skip fewer pairs.
 EVIDENCE = 3.0  # The gain in log likelihood that justifies a departure from the plainest scale.
 VARIOGRAM_ROWS = 2**10
@@ -59,12 +61,18 @@ class ErrorScale:
 
     def _local(self, points: Tensor, groups: Tensor | None, bandwidth: float | None) -> tuple[Tensor, Tensor]:
         """The second term (m, C), and the number of neighbours (m,) behind it."""
-        if bandwidth is None:
-            return self.unit.new_ones(len(points), 1), self.unit.new_zeros(len(points))
-        mean, log_mass = reduce(self.excess, points, bandwidth, groups)
-        # Trust must soon be complete: even a small share of the overall error would swamp a quiet region.
-        trust = torch.sigmoid(2 * (log_mass - math.log(PRIOR_ROWS)))[:, None]
-        return trust * mean.clamp_min(0) + (1 - trust), log_mass.exp()
+        factor, unsettled = self.unit.new_zeros(len(points), len(self.unit)), self.unit.new_ones(len(points))
+        neighbours = torch.zeros_like(unsettled)
+        for width in [] if bandwidth is None else [bandwidth * widening for widening in WIDENINGS]:
+            rows = unsettled.nonzero()[:, 0]
+            own = None if groups is None else groups[rows]
+            mean, log_mass = reduce(self.excess, points[rows], width, own)
+            # Trust must soon be complete: even a small share of the overall error would swamp a quiet region.
+            trust = (1.02 * torch.sigmoid(2 * (log_mass - math.log(FEW_ROWS)))).clamp_max(1)
+            factor[rows] += (unsettled[rows] * trust)[:, None] * mean.clamp_min(LEAST_FACTOR)
+            unsettled[rows] *= 1 - trust
+            neighbours = log_mass.exp() if width == bandwidth else neighbours
+        return factor + unsettled[:, None], neighbours
 
     def _loss(self, sizes: Tensor, scale: Tensor) -> Tensor:
         """The negative log likelihood (..., C) of the sample's sizes (k, C) under a scale (..., k, C)."""

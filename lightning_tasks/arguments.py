@@ -37,12 +37,12 @@ def is_custom(value: Any) -> bool:
 
 
 def built(**arguments: Any) -> dict[str, Any]:
-    """A layer's arguments, with modules in place of the names and descriptions of `embedding` and `output`."""
+    """A layer's arguments, with modules in place of any names and descriptions."""
     for name, value in arguments.items():
         if is_custom(value):
             raise ValueError(
                 f"the checkpoint's {name} is a {value.removeprefix(_CUSTOM)}, which only your own code can "
-                f"build. Pass one, as in load_from_checkpoint(path, {name}=...); its weights are in the checkpoint"
+                f"build. Pass one, as in load_from_checkpoint(path, {name}=...), to load its weights into"
             )
     if not isinstance(embedding := arguments["embedding"], nn.Module | None):
         arguments["embedding"] = _rebuilt(embedding)

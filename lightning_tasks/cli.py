@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch_lightning import Trainer
 from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 import lightning_tasks
@@ -87,10 +88,15 @@ class KernelCLI(LightningCLI):
             config.model.class_path = f"lightning_tasks.{saved['task']}"
         config.model.init_args = type(config)(**arguments)
 
-    def before_instantiate_classes(self) -> None:
-        self.options = self.config[str(self.subcommand)]
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        options = self.options = self.config[str(self.subcommand)]
         if self.subcommand != "fit":
             self.save_config_callback = None
+        if self.subcommand == "predict":
+            self.trainer_defaults["callbacks"] = PredictionWriter(
+                options.output, options.keep, options.overwrite
+            )
+        return super().instantiate_trainer(**kwargs)
 
     def fit(self, **kwargs: Any) -> None:
         trainer, options, data = self.trainer, self.options, self.datamodule
@@ -112,9 +118,8 @@ class KernelCLI(LightningCLI):
                 trainer.save_checkpoint(draft, weights_only=False)
 
     def predict(self, **kwargs: Any) -> None:
-        options = self.options
-        self.trainer.callbacks.append(PredictionWriter(options.output, options.keep, options.overwrite))
-        self.trainer.predict(**kwargs | {"return_predictions": False})
+        kwargs["return_predictions"] = False
+        self.trainer.predict(**kwargs)
 
 
 def main(args: ArgsType = None) -> None:

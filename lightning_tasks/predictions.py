@@ -53,7 +53,9 @@ class PredictionWriter(Callback):
             self._writer.writerow(map(_as_text, [*self.keep, *_header(task)]))
             self._open = stack.pop_all()
 
-    def on_predict_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_predict_batch_end(
+        self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         if self._open is None:
             return
         numbers = _columns(outputs.probabilities if task.classifies else outputs)

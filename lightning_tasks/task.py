@@ -18,7 +18,7 @@ from torchkreg.learning import learn, parameters
 from torchkreg.learning.parameters import trainable, tuned
 from torchkreg.ridge import KernelRidge
 
-RIDGE_SUPPORT_SIZE = 1024  # A ridge's step costs the cube of this.
+RIDGE_SUPPORT_SIZE = 512  # A ridge's step costs the cube of this.
 STARTING_ROWS = 4096  # The most that the starting bandwidth is tuned on.
 
 
@@ -49,7 +49,7 @@ class KernelTask(EvaluatedModule):
         Args:
             layer: The layer to train.
             arguments: The subclass's own arguments, for the checkpoint.
-            support_size: Rows drawn as each step's support: by default 4096, or 1024 for a ridge.
+            support_size: Rows drawn as each step's support: by default 4096, or 512 for a ridge.
             lr: The learning rate of the embedding.
             scale_lr: That of the logarithms of the bandwidth, the penalty and any `Scale`.
             weight_decay: The L2 penalty on the parameters that `lr` governs.

@@ -61,7 +61,7 @@ def test_bad_input_is_named():
     error = GeodesicError(geoopt.Sphere())
     with pytest.raises(ValueError, match=r"predictions has shape \(4, 3\)"):
         error(sphere(4, 3), sphere(1, 3))
-    with pytest.raises(ValueError, match="targets: row 0 .*is not on the Sphere"):
+    with pytest.raises(ValueError, match=r"targets: row 0 .*is not on the Sphere"):
         error(sphere(4, 3), 2 * sphere(4, 3))
     with pytest.raises(ValueError, match="average must be"):
         GeodesicError(geoopt.Sphere(), "median")

@@ -5,7 +5,7 @@ model:
   init_args:
     embedding: {type: Scale, features: 3}
     output: Sphere
-    support_size: 512
+    support_size: 256
 data:
   train: example:directions
   val: example:directions
@@ -13,4 +13,4 @@ data:
   predict: example:directions
   targets: [y1, y2, y3]
 trainer:
-  max_epochs: 2
+  max_epochs: 5

@@ -65,7 +65,7 @@ class Batches:
         self.place.update(state)
 
     def _indices(self, step: int) -> tuple[Tensor, int]:
-        """This rank's rows at a `step`, and how many all ranks have. No batch is much shorter than another."""
+        """This rank's rows at a `step`, and how many all ranks have. Batches are of even length."""
         n, (epoch, place) = len(self.rows), divmod(step, len(self))
         start, stop = (k * n // len(self) for k in (place, place + 1))
         length = math.ceil((stop - start) / self.ranks)
@@ -94,7 +94,7 @@ class Batches:
                 torch.ones(len(x), dtype=torch.float64) if self.weights is None else self.weights[indices]
             )
             weights[rows:] = 0
-            tensors = [
+            tensors: list[Any] = [
                 x,
                 None if self.rows.y is None else self.rows.y[indices],
                 self.rows.ids(indices),

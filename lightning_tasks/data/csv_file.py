@@ -1,6 +1,7 @@
 """Named columns from a CSV file, as programs and spreadsheets save them."""
 
 import csv
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -13,12 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tasks.data.numbers import BadCellError, Numbers
+from lightning_tasks.data.numbers import NOT_A_NUMBER, BadCellError, Numbers
 
 DELIMITERS = ",;\t|"
 HEADER_ROWS = 100  # How far down the header may be.
-CHUNK_CELLS = 2**16
+CHUNK_CELLS = 2**10  # Larger chunks would outlive the garbage collector's young generations, and be slower.
 SPREADSHEET_ERRORS = frozenset(("#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"))
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -118,22 +120,29 @@ class CsvFile:
                 if len(cells) < width or "".join(cells[width:]).strip():
                     lost = f", and none for column {self.names[-1]!r}" if len(cells) < width else ""
                     raise ValueError(
-                        f"{self.path}, row {row}: it has {len(cells)} cells where the header has {width}{lost}. "
-                        f"It starts with {cells[0][:40]!r}"
+                        f"{self.path}, row {row}: it has {len(cells)} cells where the header has "
+                        f"{width}{lost}. It starts with {cells[0][:40]!r}"
                     )
             if blank and width == 1:  # In a single column, an empty row is an empty cell.
                 yield blank, [""]
             yield row, cells
 
     def read(
-        self, numbers: Sequence[str], labels: Sequence[str], verbatim: bool = False
+        self,
+        numbers: Sequence[str],
+        labels: Sequence[str],
+        verbatim: bool = False,
+        advice: dict[str, str] | None = None,
     ) -> dict[str, NDArray]:
-        """The columns `numbers` as float64, and `labels` as text, which may be empty only if `verbatim`."""
+        """The columns `numbers` as float64, and `labels` as text, which may be empty only if `verbatim`.
+
+        A column's `advice` ends the message if even its first cell is text.
+        """
         places = {name: self.place(name) for name in (*numbers, *labels)}
         reader = Numbers(self.dialect.decimal, "." if self.delimiter == "," else None)
         parts: dict[str, list[NDArray]] = {name: [] for name in places}
-        records = self._rows()
-        while chunk := list(islice(records, max(256, CHUNK_CELLS // len(self.names)))):
+        records, step = self._rows(), max(16, CHUNK_CELLS // len(self.names))
+        while chunk := list(islice(records, step)):
             rows, table = zip(*chunk, strict=True)
             columns = list(zip(*table, strict=False))
             reader.learn(columns[places[name]] for name in numbers)
@@ -144,10 +153,51 @@ class CsvFile:
                     parts[name].append(reader.read(cells) if text is None else np.array(text, dtype=object))
                 except BadCellError as error:
                     index, problem = error.args
+                    if problem.endswith(NOT_A_NUMBER) and not index:
+                        problem += (advice or {}).get(name, "")
                     raise ValueError(f"{self.path}, column {name!r}, row {rows[index]}: {problem}") from None
+            starts_long_file = len(rows) == step and all(len(chunks) == 1 for chunks in parts.values())
+            may_be_plain = starts_long_file and not verbatim and (reader.mark or reader.likely) == "."
+            if may_be_plain and (whole := self._read_plain(places, numbers)) is not None:
+                return whole
         if not all(parts.values()):
             raise ValueError(f"{self.path} has no rows below its header, row {self.header_row}")
-        return {name: np.concatenate(chunks) for name, chunks in parts.items()}
+        result = {name: np.concatenate(chunks) for name, chunks in parts.items()}
+        if _ends_in_totals(columns[0], [result[name] for name in numbers]):
+            raise ValueError(
+                f"{self.path}, row {rows[-1]}: this looks like a row of totals, not data; remove it"
+            )
+        return result
+
+    def _read_plain(self, places: dict[str, int], numbers: Sequence[str]) -> dict[str, NDArray] | None:
+        """The same columns by NumPy's much quicker parser, or None if any row needs more care."""
+        numeric = {places[name] for name in numbers}
+        dtype = np.dtype([("", float if place in numeric else object) for place in range(len(self.names))])
+        try:
+            with self.path.open(encoding=self.dialect.encoding) as file:
+                table = np.loadtxt(file, dtype, None, self.delimiter, skiprows=self.header_row, ndmin=1)
+            columns = [table[field] for field in dtype.names or ()]
+            if any('"' in "".join(c) if c.dtype == object else not np.isfinite(c).all() for c in columns):
+                return None
+            result = {
+                name: columns[place]
+                if place in numeric
+                else np.array(_labels(columns[place].tolist()), object)
+                for name, place in places.items()
+            }
+        except ValueError:
+            return None
+        first_cells = columns[0].tolist() if columns[0].dtype == object else [""]
+        doubtful = len(columns) == 1 or _ends_in_totals(first_cells, [result[name] for name in numbers])
+        return None if doubtful else result
+
+
+def _ends_in_totals(first_cells: Sequence[str], columns: list[NDArray]) -> bool:
+    if _TOTAL.fullmatch(first_cells[-1].strip()) and first_cells.count(first_cells[-1]) == 1:
+        return True
+    if len(columns) < 2 or len(columns[0]) < 5 or all(abs(c[-1]) <= abs(c[:-1]).max() for c in columns):
+        return False
+    return all(abs(column[-1] - column[:-1].sum()) <= 1e-3 * abs(column[-1]) for column in columns)
 
 
 def _labels(cells: Sequence[str]) -> list[str]:

@@ -22,12 +22,12 @@ def _hidden_sphere(rows: int, seed: int) -> dict[str, Any]:
 
 
 def _directions(rows: int, seed: int) -> dict[str, Any]:
-    x, y, _ = datasets.holder_regression(rows, output="sphere", smoothness=2, noise=0.1, seed=seed)
+    x, y, _ = datasets.holder_regression(rows // 5, output="sphere", smoothness=2, noise=0.1, seed=seed)
     return {f"{name}{k + 1}": part[:, k] for name, part in (("x", x), ("y", y)) for k in range(3)}
 
 
 def _mixture(rows: int, seed: int) -> dict[str, Any]:
-    x, y, _ = datasets.two_class_mixture(rows // 4, seed=seed)
+    x, y, _ = datasets.two_class_mixture(rows // 10, seed=seed)
     return {"x1": x[:, 0], "x2": x[:, 1], "colour": np.array(["blue", "orange"])[y.numpy()]}
 
 

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-_PLAIN = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
+NOT_A_NUMBER = "is not a number"
+
+_FULL_WIDTH = {chr(ord(sign) + 0xFEE0): sign for sign in "0123456789+-.,"}
+_PLAIN = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'", **_FULL_WIDTH})
 # With one separator before exactly three digits, a number could be either a fraction or thousands.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WRITTEN_WITH = {
@@ -68,7 +71,7 @@ class Numbers:
                 return value
         if _mark_of(text) not in (None, mark):
             raise BadCellError(place, f"{cell!r} does not have the decimal mark of the other cells, {mark!r}")
-        raise BadCellError(place, f"{cell!r} is not a number")
+        raise BadCellError(place, f"{cell!r} {NOT_A_NUMBER}")
 
 
 def _mark_of(cell: str) -> str | None:

@@ -38,7 +38,7 @@ class Rows:
     def __getitem__(self, rows: Tensor | slice) -> Self:
         index = rows.numpy() if isinstance(rows, Tensor) else rows
         parts = {name: getattr(self, name) for name in ("x", "y", "groups", "weights")}
-        taken = {name: None if part is None else part[index] for name, part in parts.items()}
+        taken: dict[str, Any] = {name: None if part is None else part[index] for name, part in parts.items()}
         dataset = None if self.dataset is None else Subset(self.dataset, np.arange(len(self))[index].tolist())
         return replace(self, **taken, dataset=dataset)
 

@@ -67,6 +67,7 @@ def read(source: Any, role: str, columns: Columns, dialect: Dialect, workers: in
 
 def text_columns(source: Any, names: list[str], inputs: list[str], dialect: Dialect) -> list[list[str]]:
     """The columns `names` of a source for prediction, as the text that it holds."""
+    table: Mapping[str, Any]
     if is_file(source) and Path(source).suffix.lower() != ".npz":
         table = CsvFile(Path(source), [*names, *inputs], 1, dialect).read([], names, verbatim=True)
     else:
@@ -96,7 +97,9 @@ def _named(source: Any, role: str, columns: Columns, dialect: Dialect) -> tuple[
     file = CsvFile(path, [*others, *(columns.inputs or ())], len(others) + 1, dialect)
     inputs = file.others(others) if columns.inputs is None else columns.inputs
     numeric = [*inputs, *([] if columns.classify else columns.targets), *filter(None, [columns.weight])]
-    table = file.read(numeric, [column for column in others if column not in numeric])
+    advice = dict.fromkeys(inputs, ". If the column is no input, list those that are, with inputs=[...]")
+    advice |= dict.fromkeys(columns.targets, ". For classes, use DiscriminantTask or SmootherClassifierTask")
+    table = file.read(numeric, [column for column in others if column not in numeric], advice=advice)
     return table, replace(columns, inputs=inputs)
 
 
@@ -140,7 +143,7 @@ def _from_parts(parts: list[Any], role: str, classify: bool, name: str) -> Rows:
         parts = parts[:1]
     elif not 2 <= len(parts) <= 4 or parts[1] is None:
         raise ValueError(f"{name} must be (x, y), (x, y, groups) or (x, y, groups, weights)")
-    x, y, groups, weights = *parts, *[None] * (4 - len(parts))
+    x, y, groups, weights = [*parts, None, None, None][:4]
     y = None if y is None else (labels if classify else numbers)(y, f"y of {name}")
     return _rows(
         numbers(x, f"x of {name}"), y, (groups, f"groups of {name}"), (weights, f"weights of {name}"), name

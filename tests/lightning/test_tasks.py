@@ -264,3 +264,21 @@ def test_training_finds_a_sphere_among_thirty_noise_columns():
     trainer(max_epochs=15).fit(task, KernelDataModule((x, y), dtype="float32"))
     trained, untrained = (model.predict(query) - truth for model in (task, ExtrinsicSmoother().fit(x, y)))
     assert untrained.square().mean().sqrt() >= 5 * trained.square().mean().sqrt()
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+def test_a_step_reads_no_value_from_the_device(name, monkeypatch):
+    """Tensors on the meta device have no values, so anything that would wait for a GPU raises."""
+    x, y = cases.data(name, 40)
+    task, data = (
+        cases.task(name, cases.network(), support_size=20),
+        KernelDataModule((x, y, None, x[:, 0].abs())),
+    )
+
+    trainer(max_epochs=1).fit(task, data)
+    task.on_fit_start()
+    monkeypatch.setattr(task, "log", lambda *_, **__: None)
+    batch = task.transfer_batch_to_device(next(iter(data.train_dataloader())), torch.device("meta"), 0)
+    task.to("meta").zero_grad()
+    task.training_step(batch, 0).backward()
+    assert all(parameter.grad.is_meta for parameter in task.parameters())

@@ -46,7 +46,7 @@ class ShardedLayer(KernelLayer):
         return layer
 
     def whole(self, keep: bool) -> Any:
-        """The `plain` layer with all ranks' rows on the CPU, or with none if this rank need not `keep` them."""
+        """The `plain` layer with all ranks' rows on the CPU, or none if this rank need not `keep` them."""
         by_row = self._by_row().items()
         return self.plain({name: self.shards.collect(rows, self.shard_rows, keep) for name, rows in by_row})
 

@@ -25,14 +25,14 @@ PILOT_ROWS = 2**15  # The sample that every rank holds, to tune, to calibrate an
 
 
 class ShardedKernelRidge(ShardedLayer, KernelRidge):
-    """What `shard` turns a `KernelRidge` into. Coefficients of rows are sharded, and those of centres are not."""
+    """What `shard` turns a `KernelRidge` into. Rows' coefficients are sharded, and centres' are not."""
 
     @classmethod
     def check(cls, layer: Any) -> None:
         if layer.solver not in (None, "cg", "nystrom"):
             raise ValueError(f"a sharded ridge is solved by 'cg' or 'nystrom', not by {layer.solver!r}")
 
-    def _needs_whole_support(self, *args: Any) -> NoReturn:
+    def _needs_whole_support(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "a ridge's leave-one-out needs all rows on one rank: call unshard(model) first"
         )
@@ -78,7 +78,7 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
         return ConjugateGradients(problem, penalty)
 
     def _refresh(self, support: Support) -> None:
-        """With the digest of the whole support, all ranks agree, and a solution outlives `shard` and `unshard`."""
+        """By the whole support's digest all ranks agree, and a solution outlives `shard` and `unshard`."""
 
         def whole_digest() -> str:
             parts, first = (support.points, support.values, support.weights), self.shards.rank == 0
@@ -96,7 +96,7 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
         if self.centres is not None:
             return kernel_sum(query.double(), expansion, bandwidth, self.kernel) + offset
 
-        def estimate(rows: Tensor, _: None) -> Tensor:
+        def estimate(rows: Tensor, _: Tensor | None) -> Tensor:
             return self.shards.total(kernel_sum(rows.double(), expansion, bandwidth, self.kernel))
 
         return self._together(estimate, query, None) + offset

@@ -25,7 +25,7 @@ class ShardedLines(LocalLinear):
     def __init__(self, support: Support, shards: Shards, rough: bool) -> None:
         if (width := support.points.shape[-1]) > MOMENT_WIDTH:
             raise ValueError(
-                f"with degree=1, a sharded support may have up to {MOMENT_WIDTH} embedded columns; got {width}"
+                f"with degree=1, a sharded embedding may have {MOMENT_WIDTH} columns at most; got {width}"
             )
         self.support, self.wide = support, support.double()
         self.reach, self.tolerance = ROUGH_ACCURACY if rough else ACCURACY[support.points.dtype]

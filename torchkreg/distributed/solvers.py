@@ -13,7 +13,7 @@ from torchkreg.solvers.problem import evaluate
 
 
 class ShardedOperator(KernelOperator):
-    """K among the points of all ranks, which hold `counts` rows in turn. Vectors are sharded like the points."""
+    """K among the points of all ranks, which hold `counts` rows in turn. Vectors are sharded alike."""
 
     def __init__(self, part: KernelOperator, shards: Shards, counts: list[int]) -> None:
         super().__init__(part.points, part.bandwidth, part.kernel, part.loop)

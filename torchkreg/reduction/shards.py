@@ -103,7 +103,7 @@ class Shards:
         return copy
 
     def collect(self, rows: Tensor, counts: list[int], keep: bool = True) -> Tensor:
-        """The `rows` of all ranks on the CPU, in bounded device memory. No rows, if this rank won't `keep`."""
+        """The `rows` of all ranks on the CPU, in bounded device memory. Empty unless `keep`."""
         whole = torch.empty(sum(counts) * keep, *rows.shape[1:], dtype=rows.dtype, device="cpu")
         step = max(1, COLLECT_ELEMENTS // rows[0].numel())
         device = "cuda" if dist.get_backend(self.group) == "nccl" else rows.device

@@ -1,0 +1,156 @@
+"""The command line, as users call it."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import lightning_tasks
+from lightning_tasks import KernelDataModule, PredictionWriter, SmootherClassifierTask, SmootherTask
+from lightning_tasks.cli import KernelCLI, main
+from tests.lightning import cases
+
+CONFIGS = Path(lightning_tasks.__file__).parent / "configs"
+QUIET = ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu", "--trainer.logger=false"]
+FIT = "fit --data.train train.csv --data.targets y --save model.ckpt --trainer.enable_checkpointing=false"
+PREDICT = "predict --ckpt_path model.ckpt --data.predict new.csv"
+
+
+def run(command, *arguments):
+    Path("config.yaml").unlink(missing_ok=True)
+    main([*command.split(), *arguments, *QUIET])
+
+
+def write(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+
+
+def predictions():
+    with open("predictions.csv", newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+@pytest.fixture
+def tables():
+    write("train.csv", [["a", "b", "y"], *([a, a % 3, 10 * a] for a in range(12))])
+    write("new.csv", [["b", "id", "a"], *([a % 3, f"0{a}", a] for a in (7, 2, 9))])
+
+
+def test_two_commands_lead_from_a_csv_to_predictions_in_its_order(tables):
+    run(FIT, "--model.bandwidth=0.01")
+    command = [
+        sys.executable,
+        "-m",
+        "lightning_tasks",
+        *PREDICT.split(),
+        "--keep=id",
+        "--data.eval_batch_size=2",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(CONFIGS.parents[1])}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert predictions() == [["id", "predicted_y"], ["07", "70.0"], ["02", "20.0"], ["09", "90.0"]]
+    assert sorted(os.listdir()) == ["config.yaml", "model.ckpt", "new.csv", "predictions.csv", "train.csv"]
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "least"),
+    [
+        ("sphere", "r2", 0.85),
+        ("hidden_sphere", "r2", 0.85),
+        ("directions", "r2", 0.88),
+        ("mixture", "accuracy", 0.8),
+        ("digits", "accuracy", 0.98),
+    ],
+)
+def test_the_examples_reach_their_scores(name, metric, least):
+    config = f"--config={CONFIGS / name}.yaml"
+    run("fit --save model.ckpt --trainer.enable_checkpointing=false", config)
+    tested = KernelCLI(["test", config, "--ckpt_path=model.ckpt", "--verbose=false", *QUIET])
+    assert tested.trainer.callback_metrics[f"test_{metric}"] >= least
+    run("predict --ckpt_path model.ckpt", config)
+    assert len(predictions()) == 1 + len(tested.datamodule.rows("predict", tested.model))
+
+
+def test_text_never_becomes_a_formula():
+    labels = ["=1+1", "@SUM(A1)", "-1", "-A1", 'a;=b,"c"\nd', "+x"]
+    write("train.csv", [["a", "y"], *enumerate(labels)])
+    write("new.csv", [["a", "=id"], *((row, "\t=2") for row in range(6))])
+    run(FIT, "--model=SmootherClassifierTask", "--model.bandwidth=0.01")
+    run(PREDICT, "--keep==id")
+    header, *rows = predictions()
+    assert header[:3] == ["'=id", "predicted_y", "probability_+x"]
+    assert [row[1] for row in rows] == ["'=1+1", "'@SUM(A1)", "-1", "'-A1", labels[4], "'+x"]
+    assert {row[0] for row in rows} == {"'\t=2"}
+
+
+def test_no_file_is_lost(tables):
+    run(FIT)
+    Path("predictions.csv").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().glob("*.c*")}
+    for command, message in (
+        (FIT, "model.ckpt exists"),
+        (f"{FIT} --save train.csv --overwrite", "train.csv is one of the inputs"),
+        (PREDICT, "predictions.csv exists"),
+        (f"{PREDICT} --output ./new.csv --overwrite", "new.csv is one of the inputs"),
+        (f"{PREDICT} --output model.ckpt --overwrite", "model.ckpt is one of the inputs"),
+        (f"{PREDICT} --overwrite --data.inputs a", "query has shape"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            run(command)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    run(PREDICT, "--overwrite")
+    assert len(predictions()) == 4
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit --data.train train.csv", "name the column of train.csv to predict"),
+        ("fit --data.train absent.csv --data.targets y", "absent.csv does not exist"),
+        ("fit --data.train train.csv --data.targets z", "train.csv has no column 'z'"),
+        ("predict --data.predict new.csv", "pass --ckpt_path"),
+        ("test --ckpt_path train.csv", "is not a checkpoint of a task"),
+    ],
+)
+def test_mistakes_end_with_one_line(tables, command, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        run(command)
+
+
+def test_a_custom_embedding_is_named_again_but_the_rest_comes_from_the_checkpoint(tables, capsys):
+    cls, sizes = "tests.lightning.test_checkpoints.Square", "{in_features: 2, out_features: 2}"
+    embedding = f"--model.embedding={{class_path: {cls}, init_args: {sizes}}}"
+    run(FIT, "--model=RidgeTask", embedding, "--data.val=0.25", "--trainer.max_epochs=1")
+    with pytest.raises(SystemExit, match="embedding is a Square"):
+        run(PREDICT)
+    run("validate --ckpt_path model.ckpt --data.val train.csv", embedding)
+    assert "val_rmse" in capsys.readouterr().out
+
+
+def test_a_checkpoint_from_python_serves_the_command_line_and_resumes(tables):
+    x = torch.tensor([[7.0, 1], [2, 2], [9, 0]])
+    task, trainer = (
+        SmootherClassifierTask(torch.nn.BatchNorm1d(2), bandwidth=0.01),
+        cases.trainer(max_epochs=1),
+    )
+    trainer.fit(task, KernelDataModule((x, [70, 20, 90])))
+    trainer.save_checkpoint("model.ckpt")
+    run(PREDICT, "--data.inputs=[a,b]")
+    assert [row[0] for row in predictions()] == ["predicted_y", "70", "20", "90"]
+    run(FIT, "--ckpt_path=model.ckpt", "--trainer.max_epochs=3", "--overwrite")
+    assert torch.load("model.ckpt")["global_step"] == 3
+
+
+def test_the_writer_serves_python_too():
+    (x, y), task = cases.data("vector", 5, dtype=torch.float32), SmootherTask(bandwidth=1e-3)
+    task.layer.fit(x, y)
+    cases.trainer(callbacks=PredictionWriter("predictions.csv")).predict(task, KernelDataModule(predict=x))
+    header, *rows = predictions()
+    assert header == ["predicted_y_0", "predicted_y_1"]
+    assert torch.tensor([[float(cell) for cell in row] for row in rows]).equal(y)

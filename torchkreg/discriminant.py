@@ -101,11 +101,11 @@ class KernelRidgeDiscriminant(KernelRidge):
         return self._known_labels().decode(self.decide(surface))
 
     def predict_proba(self, query: Any) -> Tensor:
-        """Probabilities (..., classes), calibrated on the leave-one-out surface. The largest is `predict`'s."""
+        """Probabilities (..., classes), calibrated on leave-one-out scores. The largest is `predict`'s."""
         return self.probabilities(self.decision_function(query))
 
     def probabilities(self, surface: Tensor) -> Tensor:
-        """Calibrated probabilities (..., classes) from a surface, such as `leave_one_out()`. Differentiable."""
+        """Calibrated probabilities (..., classes) from a surface, such as `leave_one_out()`."""
         return calibration.probabilities(self._columns(surface), self._slopes()).to(surface.dtype)
 
     def _columns(self, surface: Tensor) -> Tensor:
@@ -135,6 +135,11 @@ class KernelRidgeDiscriminant(KernelRidge):
         self.labels = self.labels if self.declares_classes else found
         self.solved = {}  # The groups, which the coefficients ignore, change the calibration.
         super()._store(x, *self._coded(self._known_labels(), y, sample_weight), groups)
+
+    def _tune(self) -> None:
+        super()._tune()
+        if self.tunes_penalty or (self.tunes_bandwidth and self.bandwidth_rule is None):
+            self._slopes()  # It adds little to a search, but would treble a plain fit.
 
     def _coded(self, labels: Labels, y: Any, sample_weight: Any) -> tuple[Tensor, Tensor | None]:
         """The ±1 targets, and the sample weights times the class weights."""

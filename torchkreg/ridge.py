@@ -1,10 +1,7 @@
 """Kernel ridge regression."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import geoopt
 import torch
@@ -14,23 +11,18 @@ from torchkreg import checks, ridge_path
 from torchkreg.bandwidths import RateRule
 from torchkreg.embeddings.base import evaluating
 from torchkreg.kernels import KERNELS, KernelLike
-from torchkreg.layer import KernelLayer
-from torchkreg.reduction import Support
+from torchkreg.ridge_base import SolvedLayer
 from torchkreg.ridge_path import Errors, PenaltyPath
-from torchkreg.ridge_state import digest, outside_transforms
+from torchkreg.ridge_state import is_traced
 from torchkreg.ridge_tuning import Tuner
-from torchkreg.solvers import SOLVERS, KernelOperator, Limits, Problem, Report, Solver, choose, episodes
-from torchkreg.solvers.choice import sizes_for
+from torchkreg.solvers import SOLVERS, Limits, Problem, Report
 from torchkreg.solvers.exact import Exact
-from torchkreg.solvers.operator import kernel_sum
-from torchkreg.solvers.problem import with_gradient
-from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph, without_autocast
+from torchkreg.tracing import without_autocast
 
 RULES = {None: "leave_one_out", "gcv": "gcv", "hori": "hori"}
-TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itself, and breaks for a larger.
 
 
-class KernelRidge(KernelLayer):
+class KernelRidge(SolvedLayer):
     """f(z) = Σ α_i K(‖e(z_i) − e(z)‖ / h) + b, minimising Σ w_i ‖y_i − f(z_i)‖² + λ α′Kα.
 
     Args:
@@ -51,14 +43,6 @@ class KernelRidge(KernelLayer):
         >>> model.report.solver, round(model.predict([1]).item(), 4)
         ('exact', 2.7032)
     """
-
-    FITTED: ClassVar[tuple[str, ...]] = (*KernelLayer.FITTED, "coefficients", "centres")
-    SETTINGS: ClassVar[tuple[str, ...]] = (
-        *KernelLayer.SETTINGS,
-        *("has_penalty", "intercept", "solver", "tolerance", "max_rank", "max_iterations", "solved"),
-    )
-    coefficients: Tensor  # (k + 1, C): α for each centre, then b
-    centres: Tensor | None  # (k,) rows of the support, or None for all
 
     def __init__(
         self,
@@ -85,8 +69,8 @@ class KernelRidge(KernelLayer):
         if not self.kernel.positive_definite:
             names = ", ".join(name for name, known in KERNELS.items() if known.positive_definite)
             raise ValueError(
-                f"kernel ridge needs a positive definite kernel, and {self.kernel.name!r} is not known to be one. "
-                f"Use {names}, or declare your own with Kernel(..., positive_definite=True)"
+                f"kernel ridge needs a positive definite kernel, and {self.kernel.name!r} is not known to "
+                f"be one. Use {names}, or declare your own with Kernel(..., positive_definite=True)"
             )
         if solver is not None and solver not in SOLVERS:
             raise ValueError(f"solver must be None or one of {', '.join(SOLVERS)}; got {solver!r}")
@@ -95,16 +79,13 @@ class KernelRidge(KernelLayer):
         self.intercept, self.solver, self.tolerance = bool(intercept), solver, float(tolerance)
         self.max_rank = None if max_rank is None else math.ceil(checks.positive_number(max_rank, "max_rank"))
         self.max_iterations = math.ceil(checks.positive_number(max_iterations, "max_iterations"))
-        self.log_penalty = nn.Parameter(torch.zeros((), dtype=torch.float64))
-        self.has_penalty, self.penalty_rule = False, None
+        self.penalty_rule: str | None = None
         if penalty is None or isinstance(penalty, str):
             if penalty not in RULES:
                 raise ValueError(f"penalty must be a positive number, None, 'gcv' or 'hori'; got {penalty!r}")
             self.penalty_rule = RULES[penalty]
         else:
             self.penalty = penalty
-        self.solved: dict[str, Any] = {}  # The report, and digests of the coefficients and their problem.
-        self._held: dict[str, Any] = {}  # What can be made again from those.
 
     # ---- The public interface
 
@@ -137,19 +118,19 @@ class KernelRidge(KernelLayer):
     def leave_one_out(self) -> Tensor:
         """Each stored row's prediction from the others, shaped like the targets. Differentiable.
 
-        If `fit` had `groups`, a row's whole group is left out. `report.leave_one_out` says whether this is exact.
+        If `fit` had `groups`, a row's whole group is left out. `report.leave_one_out` says how exact this is.
         """
         support = self._stored_support()
         with without_autocast(self.device):
             problem, penalty = self._problem(support, self.support_groups), self._live_penalty()
             if self._checks_values:
                 _require_two_groups(problem)
-            solver = Exact(problem, 0.0) if _is_traced() else self._choose(problem, penalty.item())
+            solver = Exact(problem, 0.0) if is_traced() else self._choose(problem, penalty.item())
             values = solver.left_out(penalty)
             return self._targets(values, self.support_targets.shape[1:]).to(support.points.dtype)
 
     def path(self, penalties: Any) -> PenaltyPath:
-        """Leave-one-out error, GCV, degrees of freedom and Hori's rate for `penalties` (P,), at this bandwidth."""
+        """Leave-one-out error, GCV, degrees of freedom and Hori's rate for each of `penalties` (P,)."""
         penalties = checks.as_tensor(penalties, "penalties").detach().to(self.device, torch.float64)
         penalties = torch.atleast_1d(penalties)
         if penalties.ndim != 1 or not len(penalties):
@@ -166,35 +147,7 @@ class KernelRidge(KernelLayer):
         solver = self.solved["report"]["solver"] if self.solved else self.solver
         return f"{super().extra_repr()}, penalty={penalty}, solver={solver!r}"
 
-    # ---- Posing and solving the problem
-
-    def _require_penalty(self) -> None:
-        if not self.has_penalty:
-            raise RuntimeError(
-                "the penalty is not set yet: pass penalty=..., or call fit(x, y) to choose one"
-            )
-
-    def _use_log_penalty(self, value: float) -> None:
-        with torch.no_grad():
-            self.log_penalty.fill_(value)
-        self.has_penalty = True
-
-    def _live_penalty(self) -> Tensor:
-        self._require_penalty()
-        return self.log_penalty.double().exp()
-
-    def _operator(self, points: Tensor) -> KernelOperator:
-        return KernelOperator(
-            points, self.log_bandwidth.double().exp().to(points.device), self.kernel, self.loop
-        )
-
-    def _problem(self, support: Support, groups: Tensor | None = None) -> Problem:
-        limits = Limits(self.tolerance, self.max_rank, self.max_iterations)
-        operator, weights = self._operator(support.points.double()), episodes.positive_weights(support)
-        return Problem(operator, support.values.double(), weights, groups, self.intercept, limits)
-
-    def _choose(self, problem: Problem, penalty: float) -> Solver:
-        return choose(problem, penalty, self.solver)
+    # ---- Tuning
 
     def _errors(self, kept: Tensor) -> Errors:
         """The scorer for the problem that holds the stored rows `kept`."""
@@ -224,125 +177,6 @@ class KernelRidge(KernelLayer):
             if self.tunes_penalty:
                 self._use_log_penalty(math.log(penalty))
         self._refresh(support)
-
-    def _refresh(self, support: Support) -> None:
-        """Solve again unless the coefficients are provably those of this support and these settings."""
-        data = support.derived("digest", lambda: digest(support.points, support.values, support.weights))
-        settings = self.kernel.name, self.intercept, self.solver, self.tolerance, self.max_rank
-        key = f"{data} {self.log_bandwidth.item()!r} {self.log_penalty.item()!r} {settings}"
-        if self.solved.get("problem") == key and self.coefficients is not None:
-            held, mark = self._held, (key, self.coefficients._version, self.loop)
-            if held.get("mark") == mark and held["coefficients"] is self.coefficients:
-                return
-            if self.solved["coefficients"] == digest(self.coefficients):  # A cast would have rounded them.
-                self._held = {"mark": mark, "coefficients": self.coefficients}
-                return
-        with torch.inference_mode(False), torch.no_grad(), without_autocast(self.device):
-            self._keep(self._choose(self._problem(support), self.penalty.item()), key)
-
-    def _keep(self, solver: Solver, key: str) -> None:
-        self.coefficients, self.centres, report = solver.solve()
-        self.solved = {"problem": key, "coefficients": digest(self.coefficients), "report": asdict(report)}
-        self._held = {"mark": (key, self.coefficients._version, self.loop), "coefficients": self.coefficients}
-
-    def _lazy_solver(self, support: Support) -> Callable[[], Solver]:
-        """The solver behind the current coefficients. A fit drops its factors, so they are made when first needed."""
-        if "solver" not in self._held:
-            with torch.inference_mode(False), torch.no_grad():
-                points, values = support.points.detach().clone(), support.values.detach().clone()
-                problem = self._problem(Support(points, values, support.weights))
-            penalty, name = self.penalty.item(), self.solved["report"]["solver"]
-            solver = cache(
-                torch.inference_mode(False)(torch.no_grad()(lambda: choose(problem, penalty, name)))
-            )
-            if self.centres is not None and not self.centres.equal(solver().centres):
-                with torch.inference_mode(False), torch.no_grad():  # Another machine may pivot otherwise.
-                    self._keep(solver(), self.solved["problem"])
-            self._held["solver"] = solver
-        return self._held["solver"]
-
-    # ---- Predicting
-
-    def _estimate(
-        self, query: Tensor, support: Support, query_groups: Tensor | None, shape: torch.Size
-    ) -> Tensor:
-        # A passed support has groups only together with the query's.
-        stored = support.groups is not None and query_groups is None
-        values = self._from_coefficients(query, support) if stored else None
-        if values is None:
-            values = self._from_scratch(query, support, query_groups)
-        return self._targets(values, shape).to(query.dtype)
-
-    def _from_coefficients(self, query: Tensor, support: Support) -> Tensor | None:
-        """None if a tracer hides the values that would show the coefficients to be current."""
-        if not _is_traced():
-            expansion, offset = self._expansion(support)
-        elif (outside := outside_transforms(self, len(support.points) > TRACED_ROWS)) is not None:
-            expansion, offset = outside(lambda: self._expansion(self._stored_support()))
-        else:
-            return None
-        return kernel_sum(query.double(), expansion, self.log_bandwidth.double().exp(), self.kernel) + offset
-
-    def _expansion(self, support: Support) -> tuple[Support, Tensor]:
-        """The centres with their coefficients, and the intercept (C,)."""
-        self._refresh(support)
-        graph = needs_graph(
-            support.points, support.values, support.weights, self.log_bandwidth, self.log_penalty
-        )
-        if not graph and "expansion" in self._held:
-            return self._held["expansion"]
-        with torch.inference_mode(False), torch.set_grad_enabled(graph):
-            coefficients = self.coefficients
-            if graph:
-                solver, problem = self._lazy_solver(support), self._problem(support)
-                noise = self._live_penalty() / problem.weights
-                coefficients = with_gradient(
-                    problem, noise, self.coefficients, self.centres, lambda load: solver().inverse(load)
-                )
-            points = support.points if self.centres is None else support.points[self.centres]
-            points = points.to(torch.float64, copy=not graph)
-            expansion = Support(points, coefficients[:-1], loop=self.loop, kept=not graph), coefficients[-1]
-        if not graph:
-            self._held["expansion"] = expansion
-        return expansion
-
-    def _from_scratch(self, query: Tensor, support: Support, query_groups: Tensor | None) -> Tensor:
-        penalty, bandwidth = (
-            p.to(query.device) for p in (self._live_penalty(), self.log_bandwidth.double().exp())
-        )
-        large = support.points.shape[-2] > sizes_for(query.device).exact
-        if _is_traced() or support.points.ndim > 2 or self.solver == "exact" or not large:
-            return episodes.predict(
-                query,
-                support,
-                query_groups,
-                bandwidth,
-                penalty,
-                self.kernel,
-                self.intercept,
-                self._checks_values,
-            )
-        return episodes.predict_large(
-            self._problem(support, support.groups), penalty, self._choose, query, query_groups
-        )
-
-    def _equivalent_weights(self, points: Tensor) -> Tensor:
-        with torch.no_grad(), evaluating(self.embedding):
-            self._refresh(support := self._stored_support())
-            return self._lazy_solver(support)().equivalent_weights(points.double())
-
-    # ---- Saving
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_held": {}}
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._held = {}
-        return super()._apply(*args, **kwargs)
-
-
-def _is_traced() -> bool:
-    return not is_concrete() or in_forward_mode()
 
 
 def _require_two_groups(problem: Problem) -> None:

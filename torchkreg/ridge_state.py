@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.forward_ad import unpack_dual
 
+from torchkreg.tracing import in_forward_mode, is_concrete
+
 Call = Callable[[Callable[[], Any]], Any]
 
 
@@ -22,12 +24,17 @@ def digest(*tensors: Tensor | None) -> str:
     for tensor in tensors:
         if tensor is not None:
             hashed.update(str(tuple(tensor.shape)).encode())
-            hashed.update(tensor.detach().to("cpu", torch.float64).contiguous().numpy())
+            hashed.update(tensor.detach().to("cpu", torch.float64).contiguous().numpy().data)
     return hashed.hexdigest()[:32]
 
 
+def is_traced() -> bool:
+    """Whether only plain torch operations can be differentiated here."""
+    return not is_concrete() or in_forward_mode()
+
+
 def outside_transforms(module: nn.Module, may_break_graph: bool) -> Call | None:
-    """A way to run eager code on the module's own tensors from inside a tracer, or None if they are traced."""
+    """A way out of a tracer, to run eager code on the module's own tensors. None if those are traced."""
     if torch.compiler.is_compiling():
         return _uncompiled if may_break_graph and not torch.compiler.is_exporting() else None
     for tensor in chain(module.parameters(), module.buffers()):

@@ -1,39 +1,43 @@
 """Choose a ridge's bandwidth and penalty, at a cost near that of a few fits.
 
-Every bandwidth is tried on a small sample. Ever larger samples then step from the last choice to
-the nearest minimum. At each bandwidth, one sweep gives the best penalty.
+Every bandwidth is tried on a small sample. Ever larger samples then step from the last choice to the
+nearest minimum, after a look for detail that the smaller sample was too sparse to show. At each
+bandwidth, one sweep gives the best penalty.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkreg import search
+from torchkreg import ridge_penalties, search
 from torchkreg.bandwidths import log_grid
+from torchkreg.errors import ConvergenceError
 from torchkreg.progress import progress
 from torchkreg.ridge_path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
-from torchkreg.solvers import ConvergenceError, Problem, Solver, choose
+from torchkreg.solvers import Problem, Solver, choose
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.nystrom import shuffled
 
-WHOLE_ROWS = 1536  # Up to here every bandwidth is tried on every row.
-FIRST_ROWS = 1024
+WHOLE_ROWS = 800  # Up to here every bandwidth is tried on every row.
+FIRST_ROWS = 512
 GROWTH = 6
 WALK_ROWS = 2**17  # Past here only the penalty is chosen again.
+PATCHES = 4
 LEAST_PENALTY = 1e-12  # Of the total weight. Under this, rounding would decide the fit.
 ROUGH = 1e-3  # The tolerance that is enough to compare candidates.
 CG_ITERATIONS = 60  # A candidate that needs more is passed over, so that the final solve converges.
+CLEARLY = 1.1  # A loss this many times another is clearly worse.
 OCTAVE = math.log(2)
 
 
-@dataclass
-class Choice:
+class Choice(NamedTuple):
+    loss: float
     bandwidth: float
-    penalty: float | None
-    loss: float = math.inf
+    penalty: float
 
 
 @dataclass
@@ -47,26 +51,29 @@ class Tuner:
     errors: Callable[[Tensor], Errors]
     rule: str | None
     solver: str | None
+    bar: Any = None
 
     def run(self, bandwidth: float | None, penalty: float | None) -> tuple[float, float]:
         """Choose the bandwidth if it is None, and the penalty by the rule."""
         rows = self._order()
+        sizes = _sample_sizes(len(rows))
         if self.rule == "hori":  # The rule answers from a narrow range, whose middle serves until then.
             penalty = HORI_STEP * HORI_COUNT / 2
-        chosen = Choice(bandwidth or 1.0, penalty)
-        sizes = self._sizes(len(rows))
-        if bandwidth is not None:
-            sizes = [] if self.rule == "hori" else sorted({sizes[0], sizes[-1]})
-        with progress("choosing the bandwidth and penalty") as self._bar:
-            for level, size in enumerate(sizes):
-                sample = rows[:size].sort().values
-                chosen = self._level(sample, chosen, level == 0, bandwidth is None and size <= WALK_ROWS)
+        with progress("choosing the bandwidth and penalty") as self.bar:
+            if bandwidth is None:
+                chosen = self._everywhere(Sample(self, rows[: sizes[0]]), penalty)
+                for size in sizes[1:]:
+                    chosen = self._nearby(rows[:size], chosen)
+                _, bandwidth, penalty = _finite(chosen)
+            elif self.rule != "hori":
+                for size in sorted({sizes[0], sizes[-1]}):
+                    penalty = _finite(Sample(self, rows[:size]).at(bandwidth, penalty)).penalty
         if self.rule == "hori":
-            rows = rows.sort().values
-            solver = choose(self.problem.take(rows).at(chosen.bandwidth), HORI_STEP, self.solver)
-            chosen.penalty = hori_penalty(solver, self.errors(rows))
-        assert chosen.penalty is not None
-        return chosen.bandwidth, chosen.penalty
+            rows = self.problem.present()
+            solver = choose(self.problem.take(rows).at(bandwidth), HORI_STEP, self.solver)
+            penalty = hori_penalty(solver, self.errors(rows))
+        assert penalty is not None
+        return bandwidth, penalty
 
     def _order(self) -> Tensor:
         """The rows with weight, shuffled, such that even the first two are of different groups."""
@@ -76,123 +83,129 @@ class Tuner:
             rows[[1, other]] = rows[[other, 1]]
         return rows
 
-    @staticmethod
-    def _sizes(n: int) -> list[int]:
-        sizes = [n]
-        while sizes[0] > WHOLE_ROWS:
-            smaller = min(WALK_ROWS, sizes[0] // GROWTH)
-            sizes.insert(0, smaller if smaller > 2 * FIRST_ROWS else FIRST_ROWS)
-        return sizes
+    def _everywhere(self, sample: "Sample", penalty: float | None) -> Choice:
+        grid = sample.descend(math.inf, penalty)
+        search.minimise(lambda h: sample.at(math.exp(h), penalty).loss, grid, OCTAVE, basins=2, widen=4)
+        return sample.best
 
-    def _level(self, rows: Tensor, start: Choice, first: bool, walk: bool) -> Choice:
-        problem, errors = self.problem.take(rows), self.errors(rows)
-        tolerance = max(ROUGH, problem.limits.tolerance)
-        problem = replace(
-            problem, limits=replace(problem.limits, tolerance=tolerance, max_iterations=CG_ITERATIONS)
-        )
-        tried: dict[float, Choice] = {}
+    def _nearby(self, rows: Tensor, start: Choice) -> Choice:
+        sample = Sample(self, rows)
+        if len(rows) > WALK_ROWS:
+            return sample.at(start.bandwidth, start.penalty)
+        for candidate in (start, *self._finer(rows, start)):
+            sample.at(candidate.bandwidth, candidate.penalty)
 
         def loss(log_bandwidth: float) -> float:
-            self._bar.update()
-            bandwidth = math.exp(log_bandwidth) if walk else start.bandwidth
-            guess = min(
-                [start, *tried.values()], key=lambda c: abs(math.log(c.bandwidth / bandwidth))
-            ).penalty
-            found = self._penalty(problem.at(bandwidth), errors, start.penalty if first else guess)
-            tried[log_bandwidth] = Choice(bandwidth, *found)
-            return found[1]
+            return sample.at(math.exp(log_bandwidth), sample.best.penalty).loss
 
-        if not walk:
-            loss(best := math.log(start.bandwidth))
-        elif first:
-            grid = log_grid(problem.operator.points, OCTAVE)[:-2]  # Any narrower, and K is the identity.
-            best = search.minimise(
-                loss, grid, OCTAVE, basins=2 if len(rows) == len(self.problem) else 1, widen=4
-            )[0]
-        else:
-            best = search.minimise(loss, [math.log(start.bandwidth)], OCTAVE / 2, basins=0, widen=12)[0]
-        if not math.isfinite(tried[best].loss):
-            raise ConvergenceError(
-                "no bandwidth gave a finite left-out error; pass a larger penalty, or None"
-            )
-        return tried[best]
+        search.minimise(loss, [math.log(sample.best.bandwidth)], OCTAVE / 2, basins=0, widen=12)
+        return sample.best
+
+    def _finer(self, rows: Tensor, start: Choice) -> list[Choice]:
+        """A narrower choice, if one is clearly better on a few patches of the `rows` at full density."""
+        if len(rows) < 3 * FIRST_ROWS:
+            return []
+        points, groups = self.problem.operator.points[rows], self.problem.groups
+        distances = torch.cdist(points[:PATCHES] - points[0], points - points[0])
+        near = rows[distances.topk(FIRST_ROWS // PATCHES, largest=False).indices.unique()]
+        if groups is not None and (groups[near] == groups[near[0]]).all():
+            return []
+        patches = Sample(self, near)
+        coarse = patches.at(start.bandwidth, start.penalty)
+        patches.descend(math.log(start.bandwidth) - OCTAVE / 2, start.penalty)
+        return [patches.best] if CLEARLY * patches.best.loss < coarse.loss else []
+
+
+class Sample:
+    """Some rows of a tuner's problem, and the bandwidths tried on them."""
+
+    def __init__(self, tuner: Tuner, rows: Tensor) -> None:
+        rows, limits = rows.sort().values, tuner.problem.limits
+        limits = replace(limits, tolerance=max(ROUGH, limits.tolerance), max_iterations=CG_ITERATIONS)
+        self.tuner, self.errors = tuner, tuner.errors(rows)
+        self.problem = replace(tuner.problem.take(rows), limits=limits)
+        self.tried: list[Choice] = []
+
+    @property
+    def best(self) -> Choice:
+        return min(self.tried, key=lambda choice: choice.loss)
+
+    def at(self, bandwidth: float, guess: float | None) -> Choice:
+        """The best penalty for `bandwidth`, which is `guess` unless the rule is to choose one."""
+        for choice in self.tried:
+            if abs(math.log(choice.bandwidth / bandwidth)) < 0.02:
+                return choice
+        self.tuner.bar.update()
+        penalty, loss = self._penalty(self.problem.at(bandwidth), guess)
+        self.tried.append(Choice(loss, bandwidth, penalty))
+        return self.tried[-1]
+
+    def descend(self, top: float, guess: float | None) -> list[float]:
+        """Try log bandwidths from under `top`, an octave apart, until the fit falls apart. Returns them."""
+        # Any narrower than these, and K is the identity.
+        grid = [h for h in log_grid(self.problem.operator.points, OCTAVE)[:-2] if h < top]
+        losses: list[float] = []
+        for log_bandwidth in grid:
+            losses.append(self.at(math.exp(log_bandwidth), guess).loss)
+            if len(losses) > 2 and losses[-1] > losses[-2] > CLEARLY * min(losses):
+                break
+        return grid[: len(losses)]
 
     def _solver(self, problem: Problem, penalty: float) -> Solver:
         """Tuning may take any accurate solver, but must judge centres as the final fit will use them."""
-        sizes = sizes_for(problem.device)
-        if self.solver == "nystrom" or (self.solver is None and len(self.problem) > sizes.cg):
-            return choose(problem, penalty, "nystrom")
-        if self.solver == "exact":
-            return choose(problem, penalty, "exact")
-        return choose(problem, penalty, sizes=sizes._replace(small=sizes.small // 2, exact=sizes.exact // 2))
+        name, sizes = self.tuner.solver, sizes_for(problem.device)
+        if name is None and len(self.tuner.problem) > sizes.cg and len(problem) > 2 * WHOLE_ROWS:
+            name = "nystrom"
+        if name in ("nystrom", "exact"):
+            return choose(problem, penalty, name)
+        return choose(problem, penalty, tuning=True)
 
-    def _penalty(self, problem: Problem, errors: Errors, guess: float | None) -> tuple[float, float]:
-        """The best penalty at the problem's bandwidth, and its loss."""
-        if self.rule in (None, "hori"):
+    def _penalty(self, problem: Problem, guess: float | None) -> tuple[float, float]:
+        if self.tuner.rule in (None, "hori"):
             assert guess is not None
-            return guess, self._given(self._solver(problem, guess), errors)
+            return guess, self._loss(self._solver(problem, guess))
         floor, ceiling = LEAST_PENALTY * problem.total_weight, 100 * problem.total_weight
-        least = floor if guess is None else max(floor, guess / 64)
+        least = floor if guess is None else min(max(floor, guess / 100), ceiling / 1e4)
         while True:
             solver = self._solver(problem, least)
-            scores = self._scores(solver, errors)
             if solver.name == "cg":
-                return _walk(scores, guess or least, floor, ceiling)
-            penalty, loss = _zoom(scores, least, ceiling)
-            if penalty > 2 * least or least == floor:
+                return ridge_penalties.walk(self._scores(solver), guess or least, floor, ceiling)
+            passes = 1 if solver.name == "nystrom" else 2  # It streams all its rows for each.
+            penalty, loss = ridge_penalties.scan(self._scores(solver), least, ceiling, passes)
+            if penalty > 1.01 * least or least == floor:
                 return penalty, loss
             least = max(floor, least / 1e3)
 
-    def _scores(self, solver: Solver, errors: Errors) -> Callable[[Tensor], Tensor]:
-        sweep, column = solver.sweep(), int(self.rule == "gcv")
+    def _scores(self, solver: Solver) -> ridge_penalties.Scores:
+        sweep, column = solver.sweep(), int(self.tuner.rule == "gcv")
 
         def scores(penalties: Tensor) -> Tensor:
-            losses = measure(solver.problem, sweep, penalties.to(solver.problem.device), errors)[column]
+            losses = measure(solver.problem, sweep, penalties.to(solver.problem.device), self.errors)[column]
             return losses.nan_to_num(torch.inf, torch.inf).cpu()
 
         return scores
 
-    def _given(self, solver: Solver, errors: Errors) -> float:
+    def _loss(self, solver: Solver) -> float:
         problem, penalty = solver.problem, solver.problem.values.new_full((1,), solver.penalty)
         if solver.name != "exact":
-            return self._scores(solver, errors)(penalty).item()
+            return self._scores(solver)(penalty).item()
         try:  # One inverse is several times cheaper than an eigendecomposition.
             predictions = solver.left_out(penalty[0])[None]
         except torch.linalg.LinAlgError:
             return math.inf
-        every = torch.arange(len(problem), device=problem.device)
-        return (errors(predictions, every) @ problem.weights).item() / problem.total_weight
+        errors = self.errors(predictions, torch.arange(len(problem), device=problem.device))
+        return (errors @ problem.weights).nan_to_num(torch.inf, torch.inf).item() / problem.total_weight
 
 
-def _geometric(low: float, high: float, count: int) -> Tensor:
-    return torch.linspace(math.log(low), math.log(high), count, dtype=torch.float64, device="cpu").exp()
+def _sample_sizes(n: int) -> list[int]:
+    sizes = [n]
+    while sizes[0] > WHOLE_ROWS:
+        smaller = min(WALK_ROWS, sizes[0] // GROWTH)
+        sizes.insert(0, smaller if smaller > WHOLE_ROWS else max(smaller, FIRST_ROWS))
+    return sizes
 
 
-def _last_least(losses: Tensor) -> int:
-    """Of penalties that are equally good, the largest is the safest."""
-    return int((losses <= losses.min() * (1 + 1e-9)).nonzero()[-1])
-
-
-def _zoom(scores: Callable[[Tensor], Tensor], low: float, high: float) -> tuple[float, float]:
-    """Search a whole range coarsely, then finely around its best."""
-    penalties = _geometric(low, high, 2 + int(math.log(high / low)))
-    best = _last_least(scores(penalties))
-    penalties = _geometric(penalties[max(0, best - 1)].item(), penalties[: best + 2][-1].item(), 21)
-    losses = scores(penalties)
-    return penalties[_last_least(losses)].item(), losses.min().item()
-
-
-def _walk(
-    scores: Callable[[Tensor], Tensor], guess: float, floor: float, ceiling: float
-) -> tuple[float, float]:
-    """For a sweep that pays for each penalty: try three at a time, and move while an end is best."""
-    tried: dict[int, float] = {}
-    steps = [-1, 0, 1]
-    while steps := [k for k in steps if k not in tried and floor / 2 <= guess * 3.0**k <= 2 * ceiling]:
-        losses = scores(torch.tensor([guess * 3.0**k for k in steps], dtype=torch.float64, device="cpu"))
-        tried.update(zip(steps, losses.tolist(), strict=True))
-        best = min(tried, key=lambda k: (tried[k], -k))
-        steps = (
-            [best - 2, best - 1] if best == min(tried) else [best + 1, best + 2] if best == max(tried) else []
-        )
-    return guess * 3.0**best, tried[best]
+def _finite(choice: Choice) -> Choice:
+    if not math.isfinite(choice.loss):
+        raise ConvergenceError("no candidate gave a finite left-out error; pass a larger penalty, or None")
+    return choice

@@ -3,8 +3,9 @@ import torch
 
 from tests.ridge import dense
 from tests.ridge.dense import close, sample
+from torchkreg.errors import ConvergenceError
 from torchkreg.ridge import KernelRidge
-from torchkreg.solvers import ConvergenceError, choice, memory
+from torchkreg.solvers import choice, memory
 from torchkreg.solvers.conjugate_gradients import folds
 
 ACCURACY = {"exact": 1e-10, "low_rank": 1e-7, "cg": 2e-5, "nystrom": 1e-3}
@@ -95,19 +96,20 @@ def test_the_path_of_conjugate_gradients_is_held_out_and_says_so():
 
 @each_solver
 @each_intercept
-@pytest.mark.parametrize("job", ["predict", "leave_one_out"])
+@pytest.mark.parametrize("job", ["predict", "leave_one_out", "leave_half_out"])
 def test_gradients_match_those_of_the_definition(solver, intercept, job):
     (x, y), weights, query = sample(40), some_weights(40), torch.randn(5, 2, dtype=torch.float64) / 2
-    embedding = torch.nn.Linear(2, 2, bias=False).double()
+    embedding = torch.nn.Linear(2, 1 if job == "leave_half_out" else 2, bias=False).double()
     model = KernelRidge(embedding, bandwidth=1.0, penalty=0.05, intercept=intercept, solver=solver)
-    model.fit(x, y, sample_weight=weights).eval()
+    groups = torch.arange(40) % 2 if job == "leave_half_out" else None
+    model.fit(x, y, sample_weight=weights, groups=groups).eval()
     y = model.support_targets.requires_grad_()
     leaves = [embedding.weight, model.log_bandwidth, model.log_penalty, y]
     settings = model.log_bandwidth.exp(), model.log_penalty.exp(), weights
     if job == "predict":
         got, expected = model(query), dense.predict(embedding(query), embedding(x), y, *settings, intercept)
     else:
-        groups = folds(model._problem(model._stored_support()), 10) if solver == "cg" else None
+        groups = folds(model._problem(model._stored_support(), groups), 10) if solver == "cg" else groups
         got = model.leave_one_out()
         expected = dense.refitted(embedding(x), y, *settings, groups, intercept=intercept)
     direction = torch.randn_like(got)
@@ -182,7 +184,7 @@ def test_the_choice_follows_size_and_measured_rank(monkeypatch, n, width, expect
 
 
 def test_the_choice_avoids_a_matrix_that_would_not_fit(monkeypatch):
-    monkeypatch.setattr(memory, "available", lambda device: 10**7)
+    monkeypatch.setattr(memory, "capacity", lambda device: 10**7)
     assert KernelRidge(bandwidth=3, penalty=1).fit(*sample(1500, 9)).report.solver == "cg"
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from torchkreg.solvers import exact, memory
-from torchkreg.solvers.conjugate_gradients import FACTOR_ELEMENTS, ConjugateGradients
+from torchkreg.solvers.conjugate_gradients import ConjugateGradients, largest_rank
 from torchkreg.solvers.low_rank import DEFAULT_RANK, LowRank
 from torchkreg.solvers.nystrom import Nystrom
 from torchkreg.solvers.pivoting import pivoted_cholesky
@@ -30,29 +30,29 @@ def sizes_for(device: torch.device) -> Sizes:
     return SIZES.get(device.type, SIZES["cuda"])
 
 
-def choose(problem: Problem, penalty: float, name: str | None = None, sizes: Sizes | None = None) -> Solver:
-    """The solver called `name`, or else the quickest of the most accurate ones that `problem` can afford."""
+def choose(problem: Problem, penalty: float, name: str | None = None, tuning: bool = False) -> Solver:
+    """The solver called `name`, or else the quickest of the most accurate ones that `problem` can afford.
+
+    `tuning` repeats an eigendecomposition, so it leaves the exact solver sooner.
+    """
     if name is not None:
         return SOLVERS[name](problem, penalty)
-    n, sizes = len(problem), sizes or sizes_for(problem.device)
-    if n <= sizes.small:
+    n, sizes = len(problem), sizes_for(problem.device)
+    if n <= sizes.small // (4 if tuning else 1):
         return exact.Exact(problem, penalty)
+    if n > sizes.cg:
+        return Nystrom(problem, penalty)
     if n > sizes.low_rank:
-        nystrom = Nystrom(problem, penalty)
-        return nystrom if nystrom.converged or n > sizes.cg else ConjugateGradients(problem, penalty)
-    dense = n <= sizes.exact and memory.fits(exact.SWEEP_MATRICES * n * n, problem.device)
-    largest = FACTOR_ELEMENTS.get(problem.device.type, FACTOR_ELEMENTS["cuda"]) // n
-    limit, goal = (
-        min(n // 3, problem.limits.max_rank or min(DEFAULT_RANK, largest)),
-        problem.limits.tolerance * penalty,
-    )
-
-    def hopeless(rank: int, share: float) -> bool:
-        # The error's logarithm falls ever more slowly, once the pivots have covered the points.
-        return rank >= limit // (8 if dense else 2) and share < (rank / limit) ** 1.5
-
-    factor = pivoted_cholesky(problem.operator, problem.weights, goal, limit, hopeless)
+        nystrom = Nystrom(problem, penalty, patience=1 / 2)
+        return nystrom if nystrom.converged else ConjugateGradients(problem, penalty)
+    dense = n <= sizes.exact // (2 if tuning else 1)
+    dense = dense and 8 * exact.GRAPH_MATRICES * n * n <= memory.capacity(problem.device) / 2
+    limit = problem.limits.max_rank or min(DEFAULT_RANK, largest_rank(n, problem.device))
+    limit, goal = min(limit, n // (2 if tuning else 3)), problem.limits.tolerance * penalty
+    factor = pivoted_cholesky(problem.operator, problem.weights, goal, limit, 1 / 8 if dense else 1 / 2)
     # A penalty so small that rounding stops the factor short of the goal is the exact solver's, if it fits.
-    if factor.converged and (factor.error <= goal or not dense):
+    if factor.converged and (factor.error <= goal or tuning or not dense):
         return LowRank(problem, penalty, factor)
-    return (exact.Exact if dense else ConjugateGradients)(problem, penalty)
+    if dense:
+        return exact.Exact(problem, penalty)
+    return ConjugateGradients(problem, penalty, factor)

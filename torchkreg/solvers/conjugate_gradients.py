@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchkreg.errors import ConvergenceError
 from torchkreg.solvers.krylov import Outcome, Systems
 from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
 from torchkreg.solvers.problem import (
     LEAST_WEIGHT,
     Block,
-    ConvergenceError,
     Problem,
     Report,
     Solution,
@@ -26,7 +26,12 @@ from torchkreg.solvers.problem import (
 FOLDS = 10
 HELD_OUT_FOLDS = 5  # A sweep scores one of this many.
 FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The default preconditioner's largest size.
+RANK_PER_ROOT = 8  # At this rank over √n, making the preconditioner costs about as much as iterating.
 PENALTIES_AT_ONCE = 16
+
+
+def largest_rank(rows: int, device: torch.device) -> int:
+    return FACTOR_ELEMENTS.get(device.type, FACTOR_ELEMENTS["cuda"]) // rows
 
 
 def folds(problem: Problem, count: int) -> Tensor:
@@ -45,22 +50,24 @@ class ConjugateGradients(Solver):
     """
 
     name, leave_one_out = "cg", f"{FOLDS}-fold"
-    rough = True  # Whether to try float32 passes.
+    polishes = False  # Whether to go on past the tolerance, in float64.
 
-    @property
-    def tolerance(self) -> float:
-        return self.problem.limits.tolerance
+    def __init__(self, problem: Problem, penalty: float, factor: Factor | None = None) -> None:
+        super().__init__(problem, penalty)
+        self._given = factor
 
     @cached_property
     def factor(self) -> Factor:
         return self._factor(1)
 
     def _factor(self, systems: int) -> Factor:
-        """A preconditioner costs n · rank² for each system, so that several are best served by a smaller one."""
+        """A preconditioner costs n · rank² for each system, so several are best served by a smaller one."""
+        if self._given is not None:
+            return self._given
         problem = self.problem
         n = int(problem.operator.total(problem.weights.new_tensor(len(problem))))
-        largest = FACTOR_ELEMENTS.get(problem.device.type, FACTOR_ELEMENTS["cuda"]) // n
-        rank = problem.limits.max_rank or max(16, min(largest, int(10 * (n / (0.6 + 0.4 * systems)) ** 0.5)))
+        balanced = int(RANK_PER_ROOT * (n / (0.6 + 0.4 * systems)) ** 0.5)
+        rank = problem.limits.max_rank or max(16, min(largest_rank(n, problem.device), balanced))
         return pivoted_cholesky(problem.operator, problem.weights, self.penalty, min(n, rank))
 
     @cached_property
@@ -69,16 +76,16 @@ class ConjugateGradients(Solver):
 
     def _inverse(self, systems: Systems, outcomes: list[Outcome]) -> Callable[[Tensor], Tensor]:
         """The bordered inverse for each of the systems. Failing to converge is an error."""
-        problem, limit = self.problem, self.problem.limits.max_iterations
+        problem, limits = self.problem, self.problem.limits
 
         def inverse(load: Tensor) -> Tensor:
-            outcome = systems.solve(load, self.tolerance, limit, self.rough)
+            outcome = systems.solve(load, limits, self.polishes)
             outcomes[:] = [outcome]
             if not outcome.converged.all():
                 raise ConvergenceError(
-                    f"conjugate gradients stopped at a relative residual of {outcome.residuals.max():.3g} after "
-                    f"{outcome.passes} iterations, short of the tolerance {self.tolerance:.3g}. "
-                    "Raise the penalty, max_rank or max_iterations"
+                    "conjugate gradients stopped at a relative residual of "
+                    f"{outcome.residuals.max():.3g} after {outcome.passes} iterations, short of the "
+                    f"tolerance {limits.tolerance:.3g}. Raise the penalty, max_rank or max_iterations"
                 )
             return outcome.solution
 
@@ -144,7 +151,7 @@ class HeldOutSweep:
         probe = (2 * signs.to(problem.device) - 1) * (kept / problem.weights.sqrt())[:, None]
 
         def inverse(load: Tensor) -> Tensor:
-            outcome = systems.solve(load, problem.limits.tolerance, problem.limits.max_iterations)
+            outcome = systems.solve(load, problem.limits)
             return outcome.solution.masked_fill(~outcome.converged[:, None, None], torch.nan)
 
         values = torch.cat([problem.values - problem.origin, probe], 1)

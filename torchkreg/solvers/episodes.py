@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from torchkreg import checks
-from torchkreg.kernels import Kernel
+from torchkreg.kernels import Kernel, gaussian
 from torchkreg.progress import progress
 from torchkreg.reduction import Support
+from torchkreg.reduction.torch_loop import EXPANSION_LIMIT
+from torchkreg.reduction.torch_loop import _log_profile as log_profile
 from torchkreg.solvers import exact
-from torchkreg.solvers.operator import matrix
+from torchkreg.solvers.operator import from_logs, matrix
 from torchkreg.solvers.problem import (
     LEAST_WEIGHT,
     Problem,
@@ -31,6 +33,41 @@ def positive_weights(support: Support) -> Tensor:
     return support.weights.double().clamp_min(LEAST_WEIGHT)
 
 
+def _matrices(query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel, wait: bool) -> list[Tensor]:
+    """K among the points and from the queries, in the fewest passes over their coordinates."""
+    readable = (wait or points.is_cpu) and is_concrete()
+    # Unchecked, the float64 expansion is still finer than wide float32 points can resolve.
+    if kernel.max_slope < math.inf and (
+        readable or (points.dtype != torch.float64 and points.shape[-1] > 16)
+    ):
+        centre = points.detach()[..., :1, :].double()
+        near, far = (_centred(rows, centre) for rows in (points, query))
+        products = near @ near.mT
+        norms, scale = products.diagonal(0, -2, -1)[..., None, :], bandwidth**-2
+        if (
+            not readable
+            or 0 < (norms.max() * scale).item() * kernel.max_slope <= EXPANSION_LIMIT[torch.float64]
+        ):
+            among = (norms + norms.mT).sub_(products, alpha=2)
+            across = (norms + _squared_norms(far)).sub_(far @ near.mT, alpha=2)
+            if kernel.log_profile is gaussian:  # It is linear, which saves a pass and a temporary.
+                return [from_logs(squared.mul_(gaussian(scale))) for squared in (among, across)]
+            return [from_logs(log_profile(kernel, squared * scale)) for squared in (among, across)]
+    return [matrix(rows.double(), points, bandwidth, kernel, wait) for rows in (points, query)]
+
+
+def _centred(rows: Tensor, centre: Tensor) -> Tensor:
+    if is_concrete() and rows.dtype != torch.float64 and rows.shape[:-2] == centre.shape[:-2]:
+        return rows.double().sub_(centre)
+    return rows - centre
+
+
+def _squared_norms(rows: Tensor) -> Tensor:
+    if rows.requires_grad or not is_concrete():  # A norm has no second derivative at 0.
+        return rows.square().sum(-1, keepdim=True)
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square()
+
+
 def predict(
     query: Tensor,
     support: Support,
@@ -42,12 +79,12 @@ def predict(
     validate: bool,
 ) -> Tensor:
     """Float64 predictions (..., m, C). Each query is answered by the fit without its own group."""
-    points, values, weights = support.points.double(), support.values.double(), positive_weights(support)
+    points, values, weights = support.points, support.values.double(), positive_weights(support)
     if is_concrete():
         matrices = exact.GRAPH_MATRICES if torch.is_grad_enabled() else exact.SWEEP_MATRICES
         exact.require_room(points.shape[-2], matrices * math.prod(points.shape[:-2]), points.device)
-    system = matrix(points, points, bandwidth, kernel, validate) + torch.diag_embed(penalty / weights)
-    across, dense = matrix(query.double(), points, bandwidth, kernel, validate), exact.Dense(system, validate)
+    among, across = _matrices(query, support.points, bandwidth, kernel, validate)
+    dense = exact.Dense(among + torch.diag_embed(penalty / weights), validate)
     origin: Tensor | float = 0.0
     if intercept:
         origin = (weights / weights.sum(-1, keepdim=True)).detach()[..., None, :] @ values.detach()

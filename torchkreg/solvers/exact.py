@@ -70,7 +70,7 @@ class Dense:
 
 
 class _InverseDiagonal(torch.autograd.Function):
-    """The diagonal of a known inverse. Its gradient is one matrix product, where the inverse's takes three."""
+    """The diagonal of a known inverse. Its gradient takes one matrix product, not the rule's three."""
 
     @staticmethod
     def forward(ctx: Any, system: Tensor, inverse: Tensor) -> Tensor:

@@ -3,16 +3,16 @@
 With centres c and K_cc = L L′, the features are φ(x) = L⁻¹ K(c, x), and the model is a linear ridge in them.
 """
 
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from torchkreg.solvers import memory
 from torchkreg.solvers.operator import matrix
 from torchkreg.solvers.pivoting import Factor
 from torchkreg.solvers.problem import Problem
-from torchkreg.solvers.spectrum import ResidualMaker, Spectrum, left_out_together, recomputed, tiles
+from torchkreg.solvers.spectrum import Basis, ResidualMaker, Spectrum, left_out_together, recomputed, tiles
 from torchkreg.tracing import needs_graph
 
 STRIP = 128
@@ -91,13 +91,9 @@ class Features:
         problem, operator = self.problem, self.problem.operator
         graph = needs_graph(operator.points, operator.bandwidth, problem.values, problem.weights)
         square, projected = self.moments() if graph else self.known_moments
-        factor = torch.linalg.cholesky(self.system(square, penalty))
-
-        def basis(rows: Tensor) -> Tensor:
-            return torch.linalg.solve_triangular(factor, self.weighted(rows), upper=False).mT
-
-        projected = torch.linalg.solve_triangular(factor, projected, upper=False)
-        maker = ResidualMaker(problem, basis, projected, -square.new_ones(1, len(square)), False)
+        factor, identity = torch.linalg.cholesky(self.system(square, penalty)), torch.ones_like(square[0])
+        mixing = torch.linalg.solve_triangular(factor.mT, identity.diag(), upper=True)
+        maker = ResidualMaker(problem, self._combined(mixing), mixing.mT @ projected, -identity[None], False)
         rows, _, residuals = zip(*maker.blocks(left_out_together(problem)), strict=True)
         return problem.values.index_add(0, torch.cat(rows), -torch.cat(residuals, 1)[0])
 
@@ -111,14 +107,24 @@ class Features:
             rotation[-1:, :rank] = -mean @ vectors
         else:
             eigenvalues, rotation = torch.linalg.eigh(square)
-        basis = self._rotated(rotation)
+        basis = self._combined(rotation)
+        if self.stored is not None:  # There is room to keep it for the next penalties.
+            kept = memory.empty(len(self.problem), len(rotation), rotation.device)
+            for rows in tiles(torch.arange(len(kept), device=kept.device), rank):
+                kept[rows] = basis(rows)
+            basis = kept.__getitem__
         return Spectrum(self.problem, eigenvalues.clamp_min(0), basis, rotation.mT @ projected, False)
 
-    def _rotated(self, rotation: Tensor) -> Callable[[Tensor], Tensor]:
-        if self.stored is None:
-            return lambda rows: self.weighted(rows).mT @ rotation
-        every = torch.arange(len(self.problem), device=rotation.device)
-        basis = rotation.new_empty(len(every), len(rotation))
-        for rows in tiles(every, self.rank):
-            basis[rows] = self.weighted(rows).mT @ rotation
-        return basis.__getitem__
+    def _combined(self, mixing: Tensor) -> Basis:
+        """From rows (k,) to their `weighted` features times `mixing`, as (k, r), in one matrix product."""
+        problem, rank = self.problem, self.rank
+        stored = None if needs_graph(problem.operator.points, problem.operator.bandwidth) else self.stored
+        top = mixing[:rank]
+        top = torch.linalg.solve_triangular(self.triangle.mT, top, upper=True) if stored is None else top
+
+        def basis(rows: Tensor) -> Tensor:
+            raw = self.kernel_at(problem.operator.points[rows]) if stored is None else stored[:, rows].mT
+            mixed = torch.addmm(mixing[rank:], raw, top) if problem.intercept else raw @ top
+            return mixed * problem.weights[rows, None].sqrt()
+
+        return basis

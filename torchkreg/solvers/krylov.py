@@ -9,8 +9,11 @@ from torchkreg.progress import progress
 from torchkreg.solvers.features import gram
 from torchkreg.solvers.operator import KernelOperator, across
 from torchkreg.solvers.pivoting import Factor
+from torchkreg.solvers.problem import Limits
 
 CHECK_EVERY = 1e-3  # The true residual is taken each time the running one has fallen by this factor.
+POLISH = 1e-5  # Of the tolerance. With a factor within it, this costs one more pass.
+SETBACKS = 4  # Times that the true residual may lag, before rounding is taken to bar the way.
 ROUNDING = 1e-15  # A residual under this times ‖K‖ ‖α‖ cannot be told from zero,
 LOOSEST = 1e-4  # but one over this is never accepted for that reason.
 
@@ -59,19 +62,21 @@ class Systems:
     def _length(self, vectors: Tensor) -> Tensor:
         return self.operator.inner(vectors, vectors).sqrt()
 
-    def solve(self, load: Tensor, tolerance: float, max_iterations: int, rough: bool = True) -> Outcome:
+    def solve(self, load: Tensor, limits: Limits, polish: bool = False) -> Outcome:
         """Iterate on `load` (..., n, C) until the true float64 residual meets the tolerance.
 
-        If `rough`, passes are in float32 for as long as the true residual keeps up with the running one.
+        Passes are in float32 for as long as the true residual keeps up with the running one. To `polish`
+        is to aim much lower, in float64, and to settle for the tolerance if rounding stands in the way.
         """
         inner, load = self.operator.inner, self.root * load
         size = self._length(load).clamp_min(1e-300)
-        load, rough, passes = load / size, rough and self.float32_error < 1, 0
+        load, rough = load / size, not polish and self.float32_error < 1
         solution, direction, residual, previous = torch.zeros_like(load), torch.zeros_like(load), load, load
         checked = running = energy = self._length(load)
-        goal = torch.full_like(checked, tolerance)
+        aim, passes, setbacks = limits.tolerance * (POLISH if polish else 1), 0, 0
+        goal = torch.full_like(checked, aim)
         with progress("conjugate gradients") as bar:
-            while not (checked <= goal).all() and passes < max_iterations and checked.isfinite().all():
+            while not (checked <= goal).all() and passes < limits.max_iterations and setbacks < SETBACKS:
                 guess = self._precondition(residual)
                 # Polak and Ribière's form, which tolerates rough products and a replaced residual.
                 direction = guess + _ratio(inner(guess, residual - previous), energy) * direction
@@ -80,20 +85,19 @@ class Systems:
                 step = _ratio(inner(direction, residual), inner(direction, product)) * (running > goal / 8)
                 solution, residual = solution + step * direction, residual - step * product
                 running, passes = self._length(residual), passes + 1
-                goal = (ROUNDING * self.norm * self._length(solution)).clamp(
-                    tolerance, max(tolerance, LOOSEST)
-                )
-                due = (CHECK_EVERY * rough * checked).maximum(0.8 * goal)
-                if (running <= due).all() or passes >= max_iterations or (rough and passes % 32 == 0):
+                goal = (ROUNDING * self.norm * self._length(solution)).clamp(aim, max(aim, LOOSEST))
+                due = not (running > (CHECK_EVERY * rough * checked).maximum(0.8 * goal)).any()
+                if due or passes >= limits.max_iterations or (rough and passes % 32 == 0):
                     residual = load - self._apply(solution, torch.float64)
                     checked, passes = self._length(residual), passes + 1
-                    if (checked > goal.maximum(4 * running)).any():
-                        rough, direction = False, torch.zeros_like(load)
+                    if not (checked <= goal.maximum((4 if rough else 1) * running)).all():
+                        rough, direction, setbacks = False, torch.zeros_like(load), setbacks + 1
                     running = checked
                 bar.set_postfix(residual=running.max().item(), refresh=False)
                 bar.update()
+        converged = (checked <= goal.clamp_min(limits.tolerance)).all(2)[:, 0]
         solution, residual = solution * size * self.root, residual * size / self.root
-        return Outcome(solution, checked.amax((1, 2)), residual, (checked <= goal).all(2)[:, 0], passes)
+        return Outcome(solution, checked.amax((1, 2)), residual, converged, passes)
 
 
 def _ratio(top: Tensor, bottom: Tensor) -> Tensor:

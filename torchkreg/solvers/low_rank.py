@@ -5,15 +5,15 @@ from functools import cached_property
 
 from torch import Tensor
 
+from torchkreg.errors import ConvergenceError
 from torchkreg.solvers import memory
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients
 from torchkreg.solvers.features import Features
 from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
-from torchkreg.solvers.problem import ConvergenceError, Problem, Solution
+from torchkreg.solvers.problem import Problem, Solution
 from torchkreg.solvers.spectrum import Spectrum
 
 DEFAULT_RANK = 2**12
-POLISH = 1e-5  # With so good a preconditioner, this much less than the tolerance costs one more pass.
 
 
 class LowRank(ConjugateGradients):
@@ -24,24 +24,20 @@ class LowRank(ConjugateGradients):
     """
 
     name, leave_one_out = "low_rank", "low-rank"
-    rough = False
+    polishes = True
 
     def __init__(self, problem: Problem, penalty: float, factor: Factor | None = None) -> None:
-        super().__init__(problem, penalty)
         limits = problem.limits
         if factor is None:
             rank = min(len(problem), limits.max_rank or DEFAULT_RANK)
             factor = pivoted_cholesky(problem.operator, problem.weights, limits.tolerance * penalty, rank)
         if not factor.converged:
             raise ConvergenceError(
-                f"at rank {len(factor.rows):,} the kernel's error is still {factor.error / penalty:.3g} of the "
-                f"penalty, short of the tolerance {limits.tolerance:.3g}. Raise max_rank, or leave solver as None"
+                f"at rank {len(factor.rows):,} the kernel's error is still {factor.error / penalty:.3g} of "
+                f"the penalty, short of the tolerance {limits.tolerance:.3g}. Raise max_rank, or leave "
+                "solver as None"
             )
-        self.factor = factor
-
-    @property
-    def tolerance(self) -> float:
-        return self.problem.limits.tolerance * POLISH
+        super().__init__(problem, penalty, factor)
 
     @cached_property
     def features(self) -> Features:

@@ -1,5 +1,6 @@
 """Room for the solvers' large matrices."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,15 @@ import torch
 from torch import Tensor
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-TRIVIAL_BYTES = 2**26
+TRIVIAL_BYTES = 2**28
+
+
+def capacity(device: torch.device) -> int:
+    """The bytes that the device has. Choices go by this, so that they do not depend on what else runs."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else sys.maxsize)
 
 
 def available(device: torch.device) -> int:
@@ -16,22 +25,14 @@ def available(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
-
-
-def fits(numbers: float, device: torch.device) -> bool:
-    """Whether there is room for so many float64 numbers."""
-    return 8 * numbers <= TRIVIAL_BYTES or 8 * numbers <= available(device)
+    return min(psutil.virtual_memory().available, capacity(device) - psutil.Process().memory_info().rss)
 
 
 def require(numbers: float, device: torch.device, job: str, advice: str) -> None:
-    if not fits(numbers, device):
+    """Refuse a job that holds more float64 numbers than there is room for."""
+    if 8 * numbers > TRIVIAL_BYTES and 8 * numbers > (free := available(device)):
         raise MemoryError(
-            f"{job} needs {8e-9 * numbers:,.1f} GB, but {device} has {1e-9 * available(device):,.1f} GB free; "
-            + advice
+            f"{job} needs {8e-9 * numbers:,.1f} GB, but {device} has {1e-9 * free:,.1f} GB free; {advice}"
         )
 
 

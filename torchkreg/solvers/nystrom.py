@@ -15,6 +15,7 @@ from torchkreg.solvers.spectrum import Spectrum
 CENTRES = {"cpu": 2**11, "cuda": 2**13}  # The default limit.
 SAMPLE_ROWS = 2**14  # Centres are pivots among at least this many rows.
 SLACK = 1e3  # Rows outside the sample are fitted less well, so the full tolerance on it would buy nothing.
+ADEQUATE = 0.1  # Centres with this kernel error are preferred to conjugate gradients.
 
 
 class Nystrom(Solver):
@@ -26,7 +27,7 @@ class Nystrom(Solver):
 
     name, leave_one_out = "nystrom", "nystrom"
 
-    def __init__(self, problem: Problem, penalty: float) -> None:
+    def __init__(self, problem: Problem, penalty: float, patience: float = 1.0) -> None:
         super().__init__(problem, penalty)
         device, limits, present = problem.device, problem.limits, problem.present()
         rank = min(len(present), limits.max_rank or CENTRES.get(device.type, CENTRES["cuda"]))
@@ -34,9 +35,12 @@ class Nystrom(Solver):
         memory.require(rank * (size + 6 * rank), device, f"a fit with {rank:,} centres", "lower max_rank")
         sample = shuffled(present)[:size]
         part = problem.take(sample)
-        goal = SLACK * limits.tolerance * penalty * part.total_weight / problem.total_weight
-        factor = pivoted_cholesky(part.operator, part.weights, goal, rank)
-        self.features, self.converged = Features(problem, factor, sample), factor.converged
+        scaled = penalty * part.total_weight / problem.total_weight
+        factor = pivoted_cholesky(
+            part.operator, part.weights, SLACK * limits.tolerance * scaled, rank, patience
+        )
+        self.features = Features(problem, factor, sample)
+        self.converged = factor.converged or factor.error <= ADEQUATE * scaled
         self.centres = self.features.centres
 
     @cached_property

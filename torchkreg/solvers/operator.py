@@ -15,17 +15,22 @@ from torchkreg.tracing import is_concrete
 LEAST_LOG = -120.0
 
 
+class _ByDifferences(LogKernel):
+    expansion = None  # Judging its accuracy would read a value.
+
+
 def matrix(query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel, wait: bool = True) -> Tensor:
     """K (..., m, n) in float64, differentiable. Without `wait`, nothing is read back from a GPU."""
-    log_kernel = LogKernel(points, bandwidth, kernel, torch.float64)
-    if not ((wait or points.is_cpu) and is_concrete()):
-        log_kernel.expansion = None
-    logs = log_kernel.in_tiles(query)
-    return logs.clamp_min(LEAST_LOG).exp_() if logs.requires_grad or not is_concrete() else _exp_(logs)
+    log_kernel = (LogKernel if wait or points.is_cpu else _ByDifferences)(
+        points, bandwidth, kernel, torch.float64
+    )
+    return from_logs(log_kernel.in_tiles(query))
 
 
-def _exp_(logs: Tensor) -> Tensor:
-    return logs.clamp_min_(LEAST_LOG).exp_()
+def from_logs(logs: Tensor) -> Tensor:
+    """K from log K, which may be overwritten."""
+    shared = logs.requires_grad or not is_concrete()
+    return (logs.clamp_min(LEAST_LOG) if shared else logs.clamp_min_(LEAST_LOG)).exp_()
 
 
 def fill(out: Tensor, query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel) -> Tensor:
@@ -72,7 +77,7 @@ class KernelOperator:
         return partial
 
     def gather(self, rows: Tensor) -> Tensor:
-        """A few rows (k, ...) from each holder, joined in an order that all share. k may differ among them."""
+        """A few rows (k, ...) from each holder, joined in an order that all share. Their k may differ."""
         return rows
 
     def inner(self, a: Tensor, b: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Randomly pivoted Cholesky: K ≈ F′F from a few of its columns, with the error known on every row."""
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,15 +23,11 @@ class Factor(NamedTuple):
 
 
 def pivoted_cholesky(
-    operator: KernelOperator,
-    weights: Tensor,
-    goal: float,
-    max_rank: int,
-    give_up: Callable[[int, float], bool] | None = None,
+    operator: KernelOperator, weights: Tensor, goal: float, max_rank: int, patience: float = 1.0
 ) -> Factor:
-    """Add pivots until the weighted trace of the remainder is at most `goal`. Repeatable, and without a graph.
+    """Add pivots until the remainder's weighted trace is at most `goal`. Repeatable, and without a graph.
 
-    `give_up(rank, share)` is asked after each round, with the share of the goal's logarithm reached.
+    Past the share `patience` of `max_rank`, it gives up once the error falls too slowly to reach the goal.
     """
     points, weights, device = operator.points.detach(), weights.detach(), weights.device
     n, bandwidth, kernel = len(points), operator.bandwidth.detach(), operator.kernel
@@ -68,13 +62,12 @@ def pivoted_cholesky(
         new.addmm_(known[taken], factor[:rank], alpha=-1)
         triangle = torch.from_numpy(corner[:count, :count]).to(device)
         torch.linalg.solve_triangular(triangle, new, upper=False, out=new)
-        remainder = remainder.sub_(torch.einsum("kn,kn->n", new, new)).clamp_min_(0)
+        for part in new.split(16):  # One large temporary would cost more than the sums.
+            remainder -= part.square().sum(0)
+        remainder.clamp_min_(0)
         pivots.append(drawn[taken])
         rank, error = rank + count, operator.total(weights @ remainder).item()
-        if (
-            error > goal
-            and give_up is not None
-            and give_up(rank, math.log(error / start) / math.log(goal / start))
-        ):
+        # The error's logarithm falls ever more slowly once the pivots have covered the points.
+        if rank >= patience * max_rank and error > start * (goal / start) ** ((rank / max_rank) ** 1.5):
             break
     return Factor(factor[:rank], torch.cat(pivots), remainder, error, error <= goal)

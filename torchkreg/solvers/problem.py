@@ -16,10 +16,6 @@ from torchkreg.solvers.operator import KernelOperator, across, kernel_sum, matri
 LEAST_WEIGHT = 1e-60
 
 
-class ConvergenceError(RuntimeError):
-    """A solver did not reach its tolerance."""
-
-
 @dataclass(frozen=True)
 class Limits:
     """`tolerance` bounds the relative error. `max_rank` bounds the centres, or a factor's columns."""
@@ -145,7 +141,7 @@ class Solver:
         raise NotImplementedError
 
     def left_out(self, penalty: Tensor) -> Tensor:
-        """Each row's prediction (n, C) without its group. Differentiable, so it takes the penalty's tensor."""
+        """Each row's prediction (n, C) without its group. Differentiable, in the `penalty` too."""
         raise NotImplementedError
 
     def sweep(self) -> Sweep:

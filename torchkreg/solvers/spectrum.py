@@ -56,18 +56,15 @@ class ResidualMaker:
 
     def blocks(self, members: list[Tensor]) -> Iterator[Block]:
         (count, rank), targets = self.gains.shape, self.projected.shape[1]
+        coordinates = self.gains.mT[:, :, None] * self.projected[:, None]
         for same in members:
             size = same.shape[1]
             if size > rank and not self.complete:
                 for rows in same:
-                    yield from self._large_group(rows)
+                    yield from self._large_group(rows, coordinates)
                 continue
             for rows in tiles(same, size * max(rank, count * targets)):
-                yield self._block(rows.flatten(), *recomputed(self._small_groups, rows))
-
-    @cached_property
-    def _coordinates(self) -> Tensor:
-        return self.gains.mT[:, :, None] * self.projected[:, None]
+                yield self._block(rows.flatten(), *recomputed(self._small_groups, rows, coordinates))
 
     def _residuals(self, rows: Tensor, basis: Tensor, coordinates: Tensor) -> Tensor:
         residuals = (basis @ coordinates.flatten(1)).unflatten(1, coordinates.shape[1:]).transpose(0, 1)
@@ -80,10 +77,10 @@ class ResidualMaker:
         root = self.problem.weights[rows, None].sqrt()
         return Block(rows, residuals / root, left_out / root)
 
-    def _small_groups(self, members: Tensor) -> tuple[Tensor, Tensor]:
+    def _small_groups(self, members: Tensor, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         rows, size = members.flatten(), members.shape[1]
         basis = self.basis(rows)
-        residuals = self._residuals(rows, basis, self.gains.mT[:, :, None] * self.projected[:, None])
+        residuals = self._residuals(rows, basis, coordinates)
         if size == 1:
             return residuals, residuals / (self.gains @ basis.square().mT + (not self.complete))[..., None]
         basis = basis.unflatten(0, members.shape)
@@ -95,7 +92,7 @@ class ResidualMaker:
         ]
         return residuals, torch.cat(parts).flatten(1, 2)
 
-    def _large_group(self, members: Tensor) -> Iterator[Block]:
+    def _large_group(self, members: Tensor, coordinates: Tensor) -> Iterator[Block]:
         """For a group with more rows than the rank, refitting without it is the smaller system."""
         (count, rank), targets = self.gains.shape, self.projected.shape[1]
         parts = tiles(members, max(rank, count * targets))
@@ -107,7 +104,7 @@ class ResidualMaker:
 
         def both(rows: Tensor) -> tuple[Tensor, Tensor]:
             basis = self.basis(rows)
-            return self._residuals(rows, basis, self._coordinates), self._residuals(rows, basis, refitted)
+            return self._residuals(rows, basis, coordinates), self._residuals(rows, basis, refitted)
 
         own = self.projected.new_zeros(())
         for rows in parts:

@@ -11,8 +11,9 @@ from torchkreg.smoother import ExtrinsicSmoother
 
 def leave_one_out_errors(model: KernelLayer, rows: Tensor | slice = slice(None)) -> Tensor:
     """The squared errors (m,) of stored `rows` (m,), each predicted from all rows outside its group."""
-    on_rows = isinstance(model, ExtrinsicSmoother)
-    predictions = model.leave_one_out(rows) if on_rows else model.leave_one_out()[rows]
+    predictions = (
+        model.leave_one_out(rows) if isinstance(model, ExtrinsicSmoother) else model.leave_one_out()[rows]
+    )
     return model.errors(predictions, model.support_targets[rows])
 
 

@@ -45,7 +45,7 @@ class Table(tuple[Score, ...]):
     """A `Score` for each candidate, best first. It prints as a table, and `pandas.DataFrame` takes it."""
 
     def __repr__(self) -> str:
-        lines = [("embedding", "bandwidth", "loss", "std. error", "gap", "std. error")]
+        lines: list[tuple[str, ...]] = [("embedding", "bandwidth", "loss", "std. error", "gap", "std. error")]
         lines += [
             (s.name, f"{s.bandwidth:.3g}", f"{s.loss:.4g}", *(f"{value:.2g}" for value in s[3:]))
             for s in self

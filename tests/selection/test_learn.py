@@ -111,6 +111,14 @@ def test_columns_in_small_units_are_found(embedding):
     assert (1e9 * model.predict(QUERY * units) - TRUTH).square().mean() < 1.5 * ORACLE
 
 
+@pytest.mark.parametrize("bandwidth", [1e-3, 50])
+@pytest.mark.parametrize("embedding", [lambda: Scale(6), network])
+def test_the_embedding_grows_to_suit_a_given_bandwidth(embedding, bandwidth):
+    model = learn_embedding(tk.ExtrinsicSmoother(embedding(), bandwidth=bandwidth).fit(X, Y))
+    assert error(model) < 4 * ORACLE
+    assert model.retune().bandwidth == pytest.approx(bandwidth)
+
+
 def test_numbers_that_were_given_stay():
     model = learn_embedding(KernelRidge(Scale(6), bandwidth=0.8, penalty=0.3).fit(X, Y))
     assert (model.bandwidth, model.penalty) == pytest.approx((0.8, 0.3))

@@ -1,7 +1,8 @@
 """The public function: chooses the rows and the optimiser, and keeps the result only if it is better."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -18,6 +19,7 @@ from torchkreg.learning import optimisers
 from torchkreg.learning.parameters import (
     Coordinates,
     Snapshot,
+    free_bandwidth,
     last_low_rank,
     standardise,
     trainable,
@@ -83,16 +85,27 @@ def learn_embedding(
     count(steps, "steps")
     size(batch_size, "batch_size", 2)
     checks.positive_number(learning_rate, "learning_rate")
-    with torch.inference_mode(False), torch.enable_grad():
-        before = Snapshot(embedding)
-        try:
-            with model._all_or_nothing():
-                _learn(model, embedding, steps, batch_size, learning_rate)
-        except BaseException as failure:
-            before.restore()
-            if not isinstance(failure, _NoGain):
-                raise
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _undone_on_failure(model, embedding),
+        free_bandwidth(model),
+        suppress(_NoGain),
+        _undone_on_failure(model, embedding),
+    ):
+        _learn(model, embedding, steps, batch_size, learning_rate)
     return model
+
+
+@contextmanager
+def _undone_on_failure(model: KernelLayer, embedding: nn.Module) -> Iterator[None]:
+    before = Snapshot(embedding)
+    try:
+        with model._all_or_nothing():
+            yield
+    except BaseException:
+        before.restore()
+        raise
 
 
 def _checked(model: KernelLayer) -> nn.Module:

@@ -1,5 +1,6 @@
 """What is trained, in units that suit one step length, and where it starts."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -86,10 +87,38 @@ def standardise(factors: dict[nn.Module, Tensor]) -> None:
             module.weight.mul_(factors[module])
 
 
+def _last(embedding: nn.Module) -> nn.Module:
+    return _last(embedding[-1]) if isinstance(embedding, nn.Sequential) else embedding
+
+
+@contextmanager
+def free_bandwidth(model: KernelLayer) -> Iterator[None]:
+    """Let a given bandwidth be tuned for a while, if a last linear map can then be rescaled to match it.
+
+    One that is far off the points' own scale would leave no gradient to follow.
+    """
+    assert model.embedding is not None
+    last = _last(model.embedding)
+    plain = [p for p in trainable(last) if not isinstance(p, geoopt.ManifoldParameter)]
+    linear = type(last) in (Scale, LowRank, nn.Linear) and len(plain) == len(list(last.parameters()))
+    if model.tunes_bandwidth or model.bandwidth_rule or not linear:
+        yield
+        return
+    given, model.tunes_bandwidth = model.log_bandwidth.item(), True
+    model.retune()
+    yield
+    with torch.no_grad():
+        shift = given - model.log_bandwidth.item()
+        for parameter in plain:
+            parameter.copy_(parameter + shift if isinstance(last, Scale) else parameter * math.exp(shift))
+    model._use_log_bandwidth(given)
+    model.tunes_bandwidth = False
+    model.retune()
+
+
 def last_low_rank(embedding: nn.Module) -> LowRank | None:
     """The untrained `LowRank` that ends `embedding`, if there is one and it could be wider."""
-    while isinstance(embedding, nn.Sequential):
-        embedding = embedding[-1]
+    embedding = _last(embedding)
     if not (isinstance(embedding, LowRank) and trainable(embedding) and embedding.is_untrained):
         return None
     return embedding if len(embedding.weight) < min(embedding.weight.shape[1], WIDEST) else None

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.embeddings.base import evaluating
+from torchkreg.held_out import held_out
 from torchkreg.layer import KernelLayer
 from torchkreg.learning import learn_embedding
 from torchkreg.progress import progress
@@ -90,8 +90,6 @@ def select_embedding(
     """
     if not isinstance(model, KernelLayer):
         raise TypeError(f"model must be a smoother, a ridge or a discriminant; got {model!r}")
-    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
-        raise TypeError("validation must be a pair (x, y) of held-out inputs and targets")
     results: list[tuple[str, float, float, Tensor]] = []
     for name, embedding in progress("trying embeddings", _named(candidates)):
         try:
@@ -154,12 +152,5 @@ def _errors(model: KernelLayer, validation: tuple[Any, Any] | None) -> Tensor:
     with evaluating(model.embedding):
         if validation is None:
             return leave_one_out_errors(model)
-        x, y = validation
-        y = model.encode(y) if isinstance(model, KernelRidgeDiscriminant) else y
-        inputs, targets, _ = model._as_support(model._as_query(x), y, batched=False)
-        if targets.shape[1:] != model.support_targets.shape[1:]:
-            raise ValueError(
-                f"each validation target has shape {tuple(targets.shape[1:])}, "
-                f"but each row of y has shape {tuple(model.support_targets.shape[1:])}"
-            )
+        inputs, targets = held_out(model, validation)
         return model.errors(model(inputs), targets)

@@ -122,6 +122,7 @@ def test_gradients_are_right_at_degenerate_points(embedding, x):
         (e.Rotations(2, flat=True), [1, 0, 0, 1], [2, 0, 0, 2], "determinant"),
         (e.LogEuclidean(), [[2, 1], [1, 2]], [[1, 2], [2, 1]], "positive definite"),
         (e.LogEuclidean(), [[2, 1], [1, 2]], [[1, 1], [1, 1]], "positive definite"),
+        (e.Cholesky(), [[2, 1], [1, 2]], [[1, 2], [2, 1]], "positive definite"),
         (e.Cholesky(), [[2, 1], [1, 2]], [[2, 1], [0, 2]], "symmetric"),
         (e.Subspaces(), [[1, 1], [0, 1], [0, 0]], [[1, 2], [1, 2], [0, 0]], "independent"),
         (e.Subspaces(), [[1, 1], [0, 1], [0, 0]], [[1, 0], [1, 0], [0, 0]], "independent"),

@@ -70,7 +70,11 @@ class Cholesky(LogEuclidean):
 
     def _map(self, x: Tensor) -> Tensor:
         row, column = torch.tril_indices(x.shape[-1], x.shape[-1], device=x.device)
-        return torch.linalg.cholesky_ex(symmetric_part(x.double()))[0][..., row, column].to(x.dtype)
+        factor, failed = torch.linalg.cholesky_ex(symmetric_part(x.double()))
+        return factor[..., row, column].masked_fill(failed[..., None] != 0, torch.nan).to(x.dtype)
+
+    def _outside(self, x: Tensor) -> Tensor:
+        return (x - x.mT).abs().amax((-2, -1)) > 2 * ROUNDING * x.abs().amax((-2, -1))
 
 
 class Subspaces(CheckedEmbedding):

@@ -1,6 +1,5 @@
 """The public function: chooses the rows and the optimiser, and keeps the result only if it is better."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -11,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg import checks
-from torchkreg.bandwidths import spread
-from torchkreg.embeddings.base import evaluating, is_repeatable
+from torchkreg.embeddings.base import evaluating
 from torchkreg.embeddings.checked import count, size
 from torchkreg.layer import KernelLayer
 from torchkreg.learning import optimisers
@@ -23,10 +21,10 @@ from torchkreg.learning.parameters import (
     last_low_rank,
     standardise,
     trainable,
-    tuned,
     uneven_columns,
     widened,
 )
+from torchkreg.learning.start import _follow_training_mode, _start, is_flat
 from torchkreg.learning.subsets import Rows, Trainee
 from torchkreg.ridge import KernelRidge
 from torchkreg.scores import leave_one_out_errors, mean_and_error, weighted
@@ -134,7 +132,7 @@ def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int
     layer, whole = trainee.layer, len(first) == len(rows.all)
     factors = uneven_columns(layer, model.support_inputs[first])
 
-    if few and whole and not (factors or low_rank or layer.bandwidth_rule or _is_flat(layer)):
+    if few and whole and not (factors or low_rank or layer.bandwidth_rule or is_flat(layer)):
         # This descends the model's own loss from where it stands, so it cannot lose.
         _search(layer, factors, steps)
         _adopt(model, layer)
@@ -214,33 +212,3 @@ def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
 def _errors(model: KernelLayer, rows: Tensor) -> Tensor:
     with evaluating(model.embedding):
         return leave_one_out_errors(model, rows)
-
-
-@torch.no_grad()
-def _spread(layer: KernelLayer) -> float:
-    return spread(layer._stored_support().points)
-
-
-def _is_flat(layer: KernelLayer) -> bool:
-    """Whether the bandwidth was tuned past the points' spread.
-
-    The fit is then nearly a constant or a low polynomial, and no gradient points to finer structure.
-    """
-    with evaluating(layer.embedding):
-        return "log_bandwidth" in tuned(layer) and layer.bandwidth.item() > _spread(layer)
-
-
-def _start(layer: KernelLayer) -> None:
-    if _is_flat(layer.retune()):
-        with evaluating(layer.embedding):
-            layer.bandwidth = _spread(layer) / 2
-        layer.retune().tunes_bandwidth = True  # A penalty must suit the new bandwidth.
-    layer._fitting = True  # What a step tries is not the user's concern, so it gives no warnings.
-
-
-def _follow_training_mode(layer: KernelLayer) -> None:
-    """Batch statistics can give points quite another size than the one that the bandwidth was tuned to."""
-    if "log_bandwidth" in tuned(layer) and not is_repeatable(layer.embedding):
-        with evaluating(layer.embedding):
-            evaluated = _spread(layer)
-        layer._use_log_bandwidth(layer.log_bandwidth.item() + math.log(_spread(layer) / evaluated))

@@ -8,6 +8,7 @@ from torch import nn
 
 import torchkreg as tk
 from tests import shared_data
+from torchkreg.distributed.layer import ShardedLayer
 from torchkreg.intervals import Conformal, Interval, conformal
 from torchkreg.intervals.quantile import RankedScores
 
@@ -79,9 +80,7 @@ def test_small_samples_are_covered_on_average(n):
 
 def test_too_few_rows_for_the_coverage_are_refused():
     bands = Conformal(tk.ExtrinsicSmoother().fit(*wave(30), sample_weight=torch.arange(30) < 17))
-    with pytest.raises(
-        ValueError, match=r"needs at least 18 rows with positive weight, but the model has 17"
-    ):
+    with pytest.raises(ValueError, match=r"needs at least 18 rows .* but there are 17"):
         bands.interval([0.0])
     assert bands.interval([0.0], 0.8).upper.isfinite().all()
 
@@ -91,14 +90,16 @@ def test_too_few_rows_for_the_coverage_are_refused():
 )
 def test_the_quantile_is_an_order_statistic(n, coverage, rank):
     scores = torch.randperm(n).double()[:, None] + 1
-    assert RankedScores(scores, torch.ones(n).double(), torch.arange(n)).limit(coverage) == rank
+    assert RankedScores(scores, torch.ones(n).double(), torch.arange(n), tuned=True).limit(coverage) == rank
 
 
 def test_copies_in_a_group_count_as_one_row():
     scores, ones = torch.randperm(41).double()[:, None], torch.ones(410).double()
-    once = RankedScores(scores, ones[:41], torch.arange(41)).limit(0.8)
-    assert RankedScores(scores.repeat(10, 1), ones, torch.arange(41).repeat(10)).limit(0.8) == once
-    assert RankedScores(scores.repeat(10, 1), ones, torch.arange(410)).limit(0.8) < once
+    once = RankedScores(scores, ones[:41], torch.arange(41), tuned=True).limit(0.8)
+    assert (
+        RankedScores(scores.repeat(10, 1), ones, torch.arange(41).repeat(10), tuned=True).limit(0.8) == once
+    )
+    assert RankedScores(scores.repeat(10, 1), ones, torch.arange(410), tuned=True).limit(0.8) < once
 
 
 def test_groups_give_coverage_for_a_new_group():
@@ -186,6 +187,30 @@ def test_class_sets(kind):
     assert Conformal(model).classes([50.0, 50.0]).tolist() == [True, True]
 
 
+def test_validation_data_calibrate_an_embedding_that_has_seen_the_targets():
+    x, y = wave(300)
+    leaky = tk.ExtrinsicSmoother().fit(torch.stack([x, 10 * y], 1), y)
+    new_x, new_y = wave(2000)
+    new_x = torch.stack([new_x, 10 * (2 * new_x).sin()], 1)
+    assert covered(Conformal(leaky).interval(new_x), new_y).mean() < 0.5
+    given = new_y[:499].clone()
+    bands = Conformal(leaky, (new_x[:499], given))
+    given.zero_()
+    assert covered(bands.interval(new_x[499:]), new_y[499:]).mean() == pytest.approx(0.9, abs=0.03)
+    _, lower, upper = bands.interval(new_x[:499])
+    assert ((lower - 1e-12 <= new_y[:499]) & (new_y[:499] <= upper + 1e-12)).sum() == 450
+
+
+def test_class_sets_from_validation_labels():
+    x, labels, mixture = tk.datasets.two_class_mixture(100)
+    names, (new_x, new_labels) = np.array(["a", "b"]), mixture.sample(999, seed=1)
+    model = tk.KernelRidgeDiscriminant(beta=1, penalty=1).fit(x, names[labels])
+    sets = Conformal(model, (new_x, names[new_labels])).classes(new_x, 0.95)
+    assert 950 <= sets[torch.arange(999), new_labels].sum() <= 960
+    with pytest.raises(ValueError, match="not among the classes"):
+        Conformal(model, (x[:1], ["c"]))
+
+
 CHANGES = {
     "refit": lambda m: m.fit(m.support_inputs, 3 * m.support_targets),
     "bandwidth": lambda m: setattr(m, "bandwidth", 1.0),
@@ -236,6 +261,8 @@ def test_bad_input():
         Conformal(tk.ExtrinsicSmoother())
     with pytest.raises(TypeError, match="got a Linear"):
         Conformal(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="whole support in one process"):
+        Conformal(type("Sharded", (ShardedLayer, tk.ExtrinsicSmoother), {})())
     bands = Conformal(tk.ExtrinsicSmoother().fit(*wave(50)))
     for coverage in (0, 1, 90, float("nan")):
         with pytest.raises(ValueError, match="coverage must lie between 0 and 1"):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchkreg import checks
 from torchkreg.bandwidths import spacing, spread
+from torchkreg.distributed import is_sharded
 from torchkreg.embeddings.base import evaluating
 from torchkreg.kernels import KERNELS
 from torchkreg.layer import KernelLayer
@@ -22,6 +23,8 @@ def stored_support(model: KernelLayer) -> Support:
     """The support as `predict` sees it."""
     if not isinstance(model, KernelLayer):
         raise TypeError(f"model must be a smoother, ridge or discriminant; got a {type(model).__name__}")
+    if is_sharded(model):
+        raise ValueError("this needs the whole support in one process: see torchkreg.distributed.unshard")
     with torch.no_grad(), evaluating(model.embedding):
         return model._stored_support()
 

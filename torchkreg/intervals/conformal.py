@@ -1,6 +1,7 @@
 """Prediction regions around a fitted layer."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.embeddings.base import evaluating
 from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
+from torchkreg.held_out import held_out
 from torchkreg.intervals.quantile import RankedScores
 from torchkreg.intervals.scale import ErrorScale
 from torchkreg.layer import KernelLayer
@@ -37,6 +39,11 @@ class Conformal:
     use, and again whenever the model has changed. Sample weights count in the coverage. If the model was
     fitted with groups, the coverage is for a row of a new group.
 
+    Args:
+        model: The fitted layer, which is not copied.
+        validation: Inputs (k, ...) and targets (k, ...) that the model has not seen, to calibrate on.
+            A network that was trained on the support needs them, since it has seen the left-out targets.
+
     Example:
         >>> from torchkreg import ExtrinsicSmoother
         >>> x = torch.linspace(0, 6, 200)
@@ -44,9 +51,15 @@ class Conformal:
         >>> prediction, lower, upper = Conformal(model).interval([1.0, 2.0], coverage=0.9)
     """
 
-    def __init__(self, model: KernelLayer) -> None:
+    def __init__(self, model: KernelLayer, validation: tuple[Any, Any] | None = None) -> None:
         stored_support(model)
         self.model = model
+        self.validation: Any = None
+        if validation is not None:
+            held_out(model, validation)
+            self.validation = tuple(
+                p.detach().clone() if isinstance(p, Tensor) else deepcopy(p) for p in validation
+            )
         self._state: tuple[Fingerprint, dict[str, Any]] | None = None
         self._calibrations: dict[str, Any] = {}
 
@@ -98,18 +111,32 @@ class Conformal:
         targets = self.model.support_targets[nearness.rows]
         sizes = measure(self.model.leave_one_out()[nearness.rows], targets)
         scale = ErrorScale(nearness, sizes, lambda rows, others: measure(targets[rows], targets[others]))
-        return scale, RankedScores(sizes / scale.left_out, nearness.weights, nearness.groups)
+        if self.validation is None:
+            return scale, self._ranked(sizes / scale.left_out, nearness)
+        inputs, truth = held_out(self.model, self.validation)
+        sizes = measure(self.model.predict(inputs), truth)
+        return scale, self._ranked(sizes / scale(embedded(self.model, inputs)[0]), nearness)
 
     def _calibrate_classes(self, nearness: Nearness) -> tuple[Nearness, RankedScores]:
-        model, targets = self.model, self.model.support_targets
+        model = self.model
+        if self.validation is None:
+            outputs, targets = model.leave_one_out()[nearness.rows], model.support_targets[nearness.rows]
+        else:
+            inputs, targets = held_out(model, self.validation)
+            outputs = KernelLayer.predict(model, inputs)  # the surface, for a discriminant
         if isinstance(model, KernelRidgeDiscriminant):
-            probabilities, labels = model.probabilities(model.leave_one_out()), model.support_classes
+            probabilities, labels = model.probabilities(outputs), model.decide(targets)
         elif targets.ndim == 2 and (targets.sum(1) == 1).all() and ((targets == 0) | (targets == 1)).all():
-            probabilities, labels = model.leave_one_out(), targets.long().argmax(1)
+            probabilities, labels = outputs, targets.long().argmax(1)
         else:
             raise ValueError("class sets need a discriminant, or one-hot targets of shape (n, classes)")
-        scores = -probabilities.double().gather(1, labels[:, None])[nearness.rows]
-        return nearness, RankedScores(scores, nearness.weights, nearness.groups)
+        return nearness, self._ranked(-probabilities.double().gather(1, labels[:, None]), nearness)
+
+    def _ranked(self, scores: Tensor, nearness: Nearness) -> RankedScores:
+        if self.validation is None:
+            return RankedScores(scores, nearness.weights, nearness.groups, tuned=True)
+        rows = torch.arange(len(scores), device=scores.device)
+        return RankedScores(scores, torch.ones_like(scores[:, 0]), rows, tuned=False)
 
     def _calibration(self, kind: str, calibrate: Callable[[Nearness], Any]) -> Any:
         """What `calibrate` gives for the model as it is now."""
@@ -120,9 +147,7 @@ class Conformal:
                 self._calibrations = {}
             if kind not in self._calibrations:
                 self._calibrations[kind] = calibrate(Nearness.of(support))
-                self._state = (
-                    self._describe_model()
-                )  # A discriminant has calibrated its probabilities by now.
+                self._state = self._describe_model()  # Calibrating a discriminant adds to its settings.
         return self._calibrations[kind]
 
     def _describe_model(self) -> tuple[Fingerprint, dict[str, Any]]:

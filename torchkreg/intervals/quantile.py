@@ -7,16 +7,16 @@ from torch import Tensor
 
 from torchkreg.scores import mean_and_error
 
-# One row stands for the query, as in all conformal prediction. The other pays for tuning on the very
-# errors that calibrate, which was measured to cost nearly 1/n of coverage.
-SPARE_ROWS = 2
 SLACK = 1e-9  # Rounding must not move a level that falls exactly on a row to the next one.
 
 
 class RankedScores:
     """Scores (n, C) with positive weights (n,) and integer groups (n,), sorted once for any coverage."""
 
-    def __init__(self, scores: Tensor, weights: Tensor, groups: Tensor) -> None:
+    def __init__(self, scores: Tensor, weights: Tensor, groups: Tensor, tuned: bool) -> None:
+        # One spare row stands for the query, as in all conformal prediction. A second pays for having `tuned`
+        # on the very errors that calibrate, which costs nearly 1/n of coverage.
+        self.spare = 2 if tuned else 1
         self.scores, (self.sorted, order) = scores, scores.T.contiguous().sort(1)
         self.shares = weights / weights.sum()
         self.cumulative = self.shares[order].cumsum(1)
@@ -25,20 +25,20 @@ class RankedScores:
     def limit(self, coverage: float) -> Tensor:
         """The score (C,) that a new row stays within, with probability `coverage`.
 
-        With equal weights and no groups, it is the ⌈(n + 2) · coverage⌉-th smallest. Otherwise the number
+        With equal weights and no groups, it is the ⌈(n + spare) · coverage⌉-th smallest. Otherwise the number
         of independent rows that the scores are worth takes the place of n in that correction.
         """
         if not 0 < coverage < 1:
             raise ValueError(f"coverage must lie between 0 and 1, such as 0.9; got {coverage!r}")
-        if (needed := math.ceil(SPARE_ROWS * coverage / (1 - coverage) * (1 - SLACK))) > len(self.shares):
+        if (needed := math.ceil(self.spare * coverage / (1 - coverage) * (1 - SLACK))) > len(self.shares):
             raise ValueError(
-                f"a coverage of {coverage} needs at least {needed} rows with positive weight, "
-                f"but the model has {len(self.shares)}; ask for less, or fit on more data"
+                f"a coverage of {coverage} needs at least {needed} rows of positive weight to calibrate on, "
+                f"but there are {len(self.shares)}; ask for less, or give more data"
             )
         rows = (1 / self.shares.square().sum()).expand(len(self.sorted))
         if self.groups is not None:
             rows = rows.minimum(self._worth(self._quantile(torch.full_like(rows, coverage))))
-        return self._quantile(coverage * (1 + SPARE_ROWS / rows))
+        return self._quantile(coverage * (1 + self.spare / rows))
 
     def _quantile(self, level: Tensor) -> Tensor:
         rank = torch.searchsorted(self.cumulative, level[:, None] - SLACK).clamp_max(len(self.shares) - 1)

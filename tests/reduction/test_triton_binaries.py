@@ -99,6 +99,7 @@ def test_each_kernel_compiles_in_both_precisions(kernel):
         (3, 10, torch.float32, ["planned"], {"HMMA"}),
         (3, 130, torch.float32, [], {"HGMMA"}),
         (3, 130, torch.float64, [], {"DMMA"}),
+        (100, 20, torch.float32, ["expanded"], {"HGMMA"}),
         (128, 130, torch.float32, ["expanded", "grouped"], {"HGMMA"}),
     ],
 )

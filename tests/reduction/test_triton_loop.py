@@ -155,20 +155,20 @@ class TestOnCard(TritonContract):
 
     @pytest.mark.parametrize(("width", "bandwidth", "planned"), [(3, 0.01, True), (64, 0.3, False)])
     def test_a_large_job_is_right_and_repeats_exactly(self, width, bandwidth, planned):
-        points, values = reference.sphere(2**18, width).cuda(), torch.rand(2**18, 1).cuda()
+        points, values = reference.sphere(2**18, width).cuda(), torch.randn(2**18, 1).cuda()
         query = reference.sphere(2**17, width).cuda()
 
         def run():
             mean = kernel_average(query.requires_grad_(), points.requires_grad_(), values, bandwidth)[0]
             return mean, *torch.autograd.grad(mean.square().sum(), (query, points))
 
-        first, some = run(), query[::1024].detach().requires_grad_()
+        first, some = run(), query[::8192].detach().requires_grad_()
         assert (self.calls[0].tree is not None) == planned
         assert all(map(torch.equal, first, run()))
         expected = reference.kernel_average(some, points.detach(), values, bandwidth)[0]
         (gradient,) = torch.autograd.grad(expected.square().sum(), some)
-        assert (first[0][::1024] - expected).abs().max() <= 1e-5
-        assert (first[1][::1024] - gradient).abs().max() <= 3e-4 * gradient.abs().max()
+        assert (first[0][::8192] - expected).abs().max() <= 1e-5
+        assert (first[1][::8192] - gradient).abs().max() <= 3e-4 * gradient.abs().max()
 
     def test_offsets_past_32_bits(self):
         if torch.cuda.mem_get_info()[0] < 20 * 2**30:

@@ -95,7 +95,9 @@ def _features(outputs: int, forward: bool, expanded: bool) -> Part:
 
 def _tile(points: Part, features: Part, forward: bool, double: bool, most_rows: int) -> Tile:
     if points.halves:
-        if features.step > 1 or features.width > 4 or (not forward and points.width > 64):
+        if features.step > 1:  # A second stage of both parts would not fit in `pull`.
+            return Tile(64, 32, 1024, 4, 2 if forward else 1)
+        if features.width > 4 or (not forward and points.width > 64):
             return Tile(64, 32, 1024, 4, 2)
         return Tile(128, 64, 1024, 8, 3) if forward and points.width != 128 else Tile(64, 64, 1024, 4, 2)
     if features.step > 1:

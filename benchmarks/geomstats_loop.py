@@ -9,7 +9,6 @@ import time
 import numpy as np
 from geomstats.geometry.hyperboloid import Hyperboloid
 from geomstats.geometry.hypersphere import Hypersphere
-from geomstats.geometry.poincare_ball import PoincareBall
 from geomstats.geometry.pre_shape import PreShapeSpace
 from geomstats.geometry.spd_matrices import SPDMatrices
 from geomstats.geometry.special_orthogonal import SpecialOrthogonal
@@ -26,7 +25,6 @@ SPACES = {
     "sphere": lambda shape: Hypersphere(shape[0] - 1),
     "spd": lambda shape: SPDMatrices(shape[0]),
     "rotations": lambda shape: SpecialOrthogonal(3, point_type="vector"),
-    "ball": lambda shape: PoincareBall(shape[0]),
     "hyperboloid": lambda shape: Hyperboloid(shape[0] - 1),
     "shapes": lambda shape: shapes(*shape),
 }

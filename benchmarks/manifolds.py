@@ -118,8 +118,8 @@ def targeted() -> Iterator[Result]:
 # The name, our manifold, the shape of a point, the peer's name for it, and how many queries we are timed on.
 OTHERS = [
     ("3-D rotations", manifolds.Rotations(3), (3, 3), "rotations", QUERIES),
-    ("Poincaré disc", manifolds.PoincareBall(), (2,), "ball", 500),
-    ("hyperboloid", manifolds.Lorentz(), (3,), "hyperboloid", 500),
+    ("Poincaré disc", manifolds.PoincareBall(), (2,), None, 0),
+    ("hyperboloid", manifolds.Lorentz(), (3,), "hyperboloid", QUERIES),
     ("sphere in 50 dimensions", manifolds.Sphere(), (50,), "sphere", 200),
     ("planes in 5 dimensions", manifolds.Grassmann(), (5, 2), None, 0),
     ("8 landmarks in the plane", manifolds.KendallShapes(), (8, 2), "shapes", 200),

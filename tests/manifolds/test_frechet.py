@@ -24,6 +24,9 @@ def reference_residual(name, x, points, weights):
         inverse_factor = np.linalg.cholesky(x).T
         logs = [inverse_factor @ (v * np.log(values)) @ v.T @ inverse_factor.T for values, v in spectra]
         return np.linalg.norm(np.tensordot(weights, logs, 1))
+    if name == "ball":
+        ball = geoopt.PoincareBall(tensor(0.7))
+        return ball.norm(tensor(x), tensor(weights) @ ball.logmap(tensor(x), tensor(points))).item()
     if name == "quaternions":
         points = points * np.sign(points @ x)[:, None]
     tangents = points - (points @ x)[:, None] * x
@@ -44,7 +47,7 @@ def path(request, monkeypatch):
     assert calls
 
 
-@pytest.mark.parametrize("name", ["sphere", "quaternions", "spd"])
+@pytest.mark.parametrize("name", ["sphere", "quaternions", "ball", "spd"])
 @pytest.mark.parametrize("sharpness", [0.5, 40])
 def test_against_textbook_formulas(name, sharpness, path):
     points = CASES[name].points(301, spread=0.8)
@@ -67,6 +70,18 @@ def test_spd_geodesics_at_hard_spectra(values, path):
     times = tensor([[0], [0.3], [1]])
     expected = 1e-20 * (basis * (tensor(values) ** times)[:, None]) @ basis.mT
     assert space.dist(frechet_mean(space, points, torch.cat([1 - times, times], 1)), expected).max() < 1e-8
+
+
+@pytest.mark.parametrize(("start", "length"), [(0, 1e-7), (0, 0.06), (-3, 9), (9, 1)])
+def test_hyperbolic_geodesics_near_and_far(start, length, path):
+    times = tensor([[0], [0.3], [1], [1.2]])
+
+    def along(times):
+        return ((start + length * times) / 2).tanh() * tensor([0.6, 0.8])
+
+    space = manifolds.PoincareBall()
+    means = frechet_mean(space, along(tensor([[0], [1]])), torch.cat([1 - times, times], 1))
+    assert space.dist(means, along(times)).max() < 1e-9
 
 
 def test_antipode_of_the_start(path):
@@ -135,8 +150,9 @@ def test_negative_weights_on_scattered_points(name):
     assert (energy(nearby) >= energy(best) - 1e-5).all()
 
 
-@pytest.mark.parametrize("name", ["ball", "spd"])
-def test_means_far_outside_their_points(name, monkeypatch):
+@pytest.mark.parametrize(("name", "compiled"), [("ball", False), ("ball", True), ("spd", False)])
+def test_means_far_outside_their_points(name, compiled, monkeypatch):
+    monkeypatch.setattr(implicit, "is_worth_compiling", lambda *_: compiled)
     space, points, charts = CASES[name].space, CASES[name].points(6, spread=1.5), []
     monkeypatch.setattr(descent, "Chart", lambda space, make=descent.Chart: charts.append(1) or make(space))
     weights = 3 * normal(40, 6)
@@ -145,7 +161,7 @@ def test_means_far_outside_their_points(name, monkeypatch):
     best = frechet_mean(space, points, weights)
     inside = space.dist(best, points[0]) < 10  # Beyond, a ball's margin moves the result.
     pull = torch.einsum("bn,bn...->b...", weights, space.logmap(best[:, None], points))
-    assert charts
+    assert charts or compiled  # Newton's steps need none.
     assert space.norm(best, pull)[inside].max() < 1e-5
 
 

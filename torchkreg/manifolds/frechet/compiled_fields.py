@@ -1,4 +1,4 @@
-"""Passes over shared points by the Numba loops, with Newton steps: small spheres and 3 x 3 SPD on the CPU."""
+"""Passes over shared points by the Numba loops, with Newton steps: spheres, balls and 3 x 3 SPD."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,6 +10,7 @@ from ..linalg import identity_like, pack_symmetric, unpack_symmetric
 from ..quaternions import Quaternions
 from ..space import Shape, Space
 from ..spd import coloured, whitened
+from ..stereographic import PoincareBall, Stereographic
 from .fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
 from .slope import Field, Slope
 
@@ -21,8 +22,12 @@ _NANOSECONDS_PER_PAIR = 5
 _LEAST_CURVATURE = 0.05
 
 
+def _is_ball(space: Space) -> bool:
+    return type(space) in (Stereographic, PoincareBall) and bool(space.k < 0)
+
+
 def is_worth_compiling(space: Space, point_shape: Shape, pairs: int) -> bool:
-    if is_spherical(space):
+    if is_spherical(space) or _is_ball(space):
         return point_shape[-1] <= _WIDEST_SPHERE and pairs >= LEAST_SPHERE_PAIRS
     return is_affine_invariant(space) and point_shape[-1] == 3 and pairs >= LEAST_SPD_PAIRS
 
@@ -45,9 +50,12 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
     from . import loops
 
     spherical, projective = is_spherical(space), isinstance(space, Quaternions)
-    columns = (points[0] if spherical else pack_symmetric(points[0])).mT.contiguous().numpy()
+    radius = (-space.k).rsqrt().item() if (ball := _is_ball(space)) else 1.0
+    columns = (points[0] / radius if spherical or ball else pack_symmetric(points[0])).mT.contiguous().numpy()
     width, table = len(columns), weights.contiguous().numpy()
-    geometry = loops.PROJECTIVE if projective else loops.SPHERE if spherical else loops.SPD
+    geometry = (
+        loops.PROJECTIVE if projective else loops.SPHERE if spherical else loops.BALL if ball else loops.SPD
+    )
     sum_moments = loops.compile_sum_moments(geometry, width)
 
     def moments(frames: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,6 +82,14 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
                 whole[row] = part
         return slope
 
+    def in_ball(x: Tensor, rows: Tensor) -> Slope:
+        second, pull, scalars = moments(x[:, None] / radius, rows)
+        step = _solve(second + scalars[:, 1, None, None] * identity_like(x), pull, torch.abs)
+        unit = radius * (1 - (x / radius).square().sum(-1, keepdim=True)) / 2  # The frame's, in coordinates.
+        return Slope(scalars[:, 0] * radius**2 / 2, unit * pull, unit * step)
+
+    if spherical or ball:
+        return on_sphere if spherical else in_ball
     basis = unpack_symmetric(torch.eye(6, dtype=torch.float64), 3)
     brackets = basis[:, None] @ basis - basis @ basis[:, None]
     bracket_products = torch.einsum("aeij,bfij->abef", brackets, brackets).reshape(36, 36)
@@ -87,4 +103,4 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
         energy = second.diagonal(dim1=1, dim2=2).sum(-1) / 2
         return Slope(energy, *(coloured(factor, unpack_symmetric(vector, 3)) for vector in (pull, step)))
 
-    return on_sphere if spherical else on_spd
+    return on_spd

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ...reduction.numba_loop import lanes
 
-SPHERE, PROJECTIVE, SPD = range(3)
+SPHERE, PROJECTIVE, BALL, SPD = range(4)
 
 # The intrinsics lose their typing context argument when compiled code calls them.
 _lanes: Any = lanes
@@ -82,6 +82,31 @@ def _sphere_logs(
     across = ratio * cosine
     along = where(squared > 1e-6, (1 - across) / squared, 1 / 3)
     return where(cosine + 1 > margin, squared, math.nan), across, along
+
+
+@_compiled
+def _ball_logs(
+    points: NDArray, vector: int, x: NDArray, width: int, logs: NDArray
+) -> tuple[Vector, Vector, Vector]:
+    """As `_sphere_logs`, in the unit Poincaré ball, with coth for cot and an orthonormal frame at `x`."""
+    chord, room, own_room = full(points, 0.0), full(points, 1.0), full(points, 1.0)
+    for line in range(width):
+        here, there = spread(x, 0, line), load(points, line * _VECTORS + vector)
+        store(logs, line, there - here)
+        chord, room, own_room = (
+            chord + (there - here) * (there - here),
+            room - there * there,
+            own_room - here * here,
+        )
+    z = where(own_room > 0, chord / (room * own_room), math.nan)  # sinh²(θ/2)
+    sinh, cosh = sqrt(z), sqrt(1 + z)
+    series = 1 - z * (1 / 6 - z * (3 / 40 - z * (5 / 112 - z * (35 / 1152))))
+    half_ratio = where(z < 1e-3, series, log(sinh + cosh) / sinh)
+    ratio, squared = half_ratio / cosh, 4 * z * half_ratio * half_ratio
+    for line in range(width):
+        store(logs, line, 2 * ratio * (load(logs, line) / room - z * spread(x, 0, line)))
+    across = ratio * (1 + 2 * z)
+    return squared, across, where(squared > 1e-6, (1 - across) / squared, -1 / 3)
 
 
 @_compiled
@@ -193,10 +218,13 @@ def _sum_row(
                 _spd_logs(points, vector, frame, logs)
                 _add_moments(logs, width, weight, weight, totals)
             else:
-                margin = antipodal * where(weight < 0, -weight, weight)
-                squared, across, along = _sphere_logs(
-                    points, vector, frame, width, geometry == PROJECTIVE, margin, logs
-                )
+                if geometry == BALL:
+                    squared, across, along = _ball_logs(points, vector, frame, width, logs)
+                else:
+                    margin = antipodal * where(weight < 0, -weight, weight)
+                    squared, across, along = _sphere_logs(
+                        points, vector, frame, width, geometry == PROJECTIVE, margin, logs
+                    )
                 _add_moments(logs, width, weight, weight * along, totals)
                 _add(totals, width * (width + 1), weight * squared)
                 _add(totals, width * (width + 1) + 1, weight * across)

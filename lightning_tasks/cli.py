@@ -16,8 +16,10 @@ import lightning_tasks
 from lightning_tasks import files
 from lightning_tasks.arguments import is_custom
 from lightning_tasks.data import KernelDataModule
+from lightning_tasks.data.module import Names
 from lightning_tasks.predictions import PredictionWriter
 from lightning_tasks.task import KernelTask
+from torchkreg.errors import ConvergenceError
 
 DEFAULT_STEPS, DEFAULT_EPOCHS = (
     1000,
@@ -31,6 +33,7 @@ _IRRELEVANT = (
     "LeafSpec",
     "tensorboardX",
     "No seed found",
+    "`list` across ranks is zero",
 )
 
 
@@ -56,9 +59,7 @@ class KernelCLI(LightningCLI):
         # Every command takes these, so that all can share one configuration file.
         parser.add_argument("--save", type=str | None, help="fit: where to write the final checkpoint.")
         parser.add_argument("--output", default="predictions.csv", help="predict: the CSV file to write.")
-        parser.add_argument(
-            "--keep", type=list[str] | str, default=[], help="predict: input columns to copy."
-        )
+        parser.add_argument("--keep", type=Names, default=[], help="predict: input columns to copy.")
         parser.add_argument("--overwrite", action="store_true", help="Let --save or --output replace a file.")
         if subcommand != "fit":
             parser.set_defaults({"trainer.logger": False})
@@ -128,5 +129,5 @@ def main(args: ArgsType = None) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", f".*({'|'.join(_IRRELEVANT)})")
             KernelCLI(args)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError, ConvergenceError) as error:
         sys.exit(f"error: {error}")

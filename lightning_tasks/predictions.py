@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from lightning_tasks import files
 from lightning_tasks.data import sources
+from lightning_tasks.data.module import Names, as_names
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
@@ -29,9 +29,9 @@ class PredictionWriter(Callback):
         overwrite: Whether a file at `path` may be replaced. The data and the checkpoint never are.
     """
 
-    def __init__(self, path: str | Path, keep: Sequence[str] = (), overwrite: bool = False) -> None:
+    def __init__(self, path: str | Path, keep: Names | None = None, overwrite: bool = False) -> None:
         self.path, self.overwrite = Path(path), overwrite
-        self.keep = [keep] if isinstance(keep, str) else list(keep)
+        self.keep = as_names(keep) or []
         self._open: ExitStack | None = None
 
     def on_predict_start(self, trainer: Trainer, task: Any) -> None:

@@ -17,8 +17,12 @@ class RegressionTask(KernelTask):
     """Its loss is the squared error, geodesic if there is an `output`. It also logs `rmse` and `r2`."""
 
     def checked_targets(self, y: Tensor, name: str) -> Tensor:
-        output = self.layer.output
-        return y if output is None else output.check(y.to(checks.precision(y)), name)
+        if (output := self.layer.output) is None:
+            return y
+        points = (
+            y.unsqueeze(-1) if y.ndim == 1 else y
+        )  # One column, such as an angle, is a point of shape (1,).
+        return output.check(points.to(checks.precision(y)), name)
 
     def _metrics(self) -> dict[str, Metric]:
         # In flat space too, since R2Score cancels at large offsets and takes small targets for constant.

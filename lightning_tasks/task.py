@@ -14,7 +14,7 @@ from torchkreg.distributed.layer import ShardedLayer, rows_by_rank
 from torchkreg.embeddings.base import evaluating
 from torchkreg.embeddings.checked import size
 from torchkreg.layer import KernelLayer
-from torchkreg.learning import learn, parameters
+from torchkreg.learning import warm_start
 from torchkreg.learning.parameters import trainable, tuned
 from torchkreg.ridge import KernelRidge
 
@@ -105,7 +105,7 @@ class KernelTask(EvaluatedModule):
         self._learn_targets(rows)
         if self.trains and not layer.is_fitted:
             self._store(rows[self._starting_rows(rows)])
-            warm_start(layer.retune())
+            warm_start(layer)
         if (shards := self._shard()) is not None:
             counts = shards.split(len(rows))
             rows = rows[shards.start(counts) : shards.start(counts) + counts[shards.rank]]
@@ -194,10 +194,3 @@ class KernelTask(EvaluatedModule):
     def teardown(self, stage: str) -> None:
         vars(self).pop("_rows", None)
         super().teardown(stage)
-
-
-def warm_start(layer: KernelLayer) -> None:
-    parameters.standardise(parameters.uneven_columns(layer, layer.support_inputs))
-    learn._start(layer)
-    learn._follow_training_mode(layer)
-    layer._fitting = False

@@ -1,7 +1,7 @@
 """The data module."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from lightning_tasks.data import sources
 from lightning_tasks.data.batches import Batches
@@ -20,8 +19,9 @@ from torchkreg.embeddings.checked import size
 if TYPE_CHECKING:
     from lightning_tasks.base import LayerModule
 
-Source = str | Path | tuple | Tensor | Mapping | Dataset
-EVALUATION_ROWS, EVALUATION_ELEMENTS = 2**16, 2**24
+Source = str | Path | Any
+Names = list[str | int] | str | int  # YAML reads a name such as 2024 as a number.
+EVALUATION_ROWS, EVALUATION_ELEMENTS = 2**20, 2**24
 
 
 class KernelDataModule(LightningDataModule):
@@ -42,7 +42,8 @@ class KernelDataModule(LightningDataModule):
         weight: A column of non-negative sample weights.
         target_shape: The shape of one target, where its columns hold a matrix row by row.
         batch_size: Training rows in a step, on each rank.
-        eval_batch_size: The same for validation, test and prediction. By default up to 65,536.
+        eval_batch_size: The same for validation, test and prediction. By default as many as
+            hold 16 million numbers, up to a million.
         dtype: The precision for inputs and targets. By default their own, which for CSV is float64.
         decimal: The decimal mark of CSV files. By default it is told from the cells.
         encoding: The encoding of CSV files.
@@ -57,8 +58,8 @@ class KernelDataModule(LightningDataModule):
         test: Source | None = None,
         predict: Source | None = None,
         *,
-        inputs: list[str] | str | None = None,
-        targets: list[str] | str | None = None,
+        inputs: Names | None = None,
+        targets: Names | None = None,
         group: str | None = None,
         weight: str | None = None,
         target_shape: Sequence[int] | None = None,
@@ -80,7 +81,12 @@ class KernelDataModule(LightningDataModule):
         self.held_out = val if isinstance(val, int | float) else 0
         val = None if isinstance(val, int | float) else val
         self.sources = {"train": train, "val": val, "test": test, "predict": predict}
-        self.inputs, self.targets, self.group, self.weight = _names(inputs), _names(targets), group, weight
+        self.inputs, self.targets, self.group, self.weight = (
+            as_names(inputs),
+            as_names(targets),
+            group,
+            weight,
+        )
         self.target_shape, self.batch_size, self.eval_batch_size = target_shape, batch_size, eval_batch_size
         self.dtype, self.dialect = dtype, Dialect(encoding, decimal)
         self.num_workers, self.seed = num_workers, seed
@@ -129,7 +135,8 @@ class KernelDataModule(LightningDataModule):
             raise RuntimeError("the batches depend on the task: pass this data module to a Trainer")
         task: Any = trainer.lightning_module
         rows = task.encoded(self.rows(role, task))
-        most = max(1, min(EVALUATION_ROWS, EVALUATION_ELEMENTS // rows.x[0].numel()))
+        width = rows.x[0].numel() + (task.layer.support_targets[0].numel() if task.layer.is_fitted else 0)
+        most = max(1, min(EVALUATION_ROWS, EVALUATION_ELEMENTS // width))
         length, seed = (
             (self.batch_size, self.seed) if role == "train" else (self.eval_batch_size or most, None)
         )
@@ -163,8 +170,9 @@ class KernelDataModule(LightningDataModule):
         return self._batches("predict")
 
 
-def _names(names: Sequence[str] | str | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
+def as_names(names: Any) -> list[str] | None:
+    """Column names as a list of strings, from one or several."""
+    return None if names is None else [*map(str, [names] if isinstance(names, str | int) else names)]
 
 
 def _in_known_order(given: list[str] | None, known: list[str] | None) -> list[str] | None:

@@ -154,3 +154,12 @@ def test_the_writer_serves_python_too():
     header, *rows = predictions()
     assert header == ["predicted_y_0", "predicted_y_1"]
     assert torch.tensor([[float(cell) for cell in row] for row in rows]).equal(y)
+
+
+def test_one_column_of_angles_under_a_number_for_a_name():
+    write("train.csv", [[2023, 2024], [0, 350], [1, 20]])
+    write("new.csv", [[2023], [0.5]])
+    run(FIT, "--data.inputs=[2023]", "--data.targets=2024", "--model.output={name: Torus, degrees: true}")
+    run(PREDICT)
+    (header,), (angle,) = predictions()
+    assert (header, float(angle)) == ("predicted_2024", pytest.approx(5))

@@ -51,7 +51,7 @@ def test_two_ranks_equal_one_process(name, folder, tmp_path):
 def test_a_state_dict_from_two_ranks_loads_on_one_and_needs_no_solve(name, folder, monkeypatch):
     kind, make = ranks.LAYERS[name]
     (model := make(cases.network())).load_state_dict(torch.load(folder / f"{name}.pt"))
-    monkeypatch.delattr(KernelRidge, "_choose")
+    monkeypatch.setattr(KernelRidge, "_choose", lambda *_: pytest.fail("it solved again"))
     expected = torch.load(folder / "rank0.pt")[name]["outputs"]
     torch.testing.assert_close(cases.outputs(model, cases.data(kind, 9, seed=1)[0]), expected)
 

@@ -24,7 +24,7 @@ from torchkreg.learning.parameters import (
     uneven_columns,
     widened,
 )
-from torchkreg.learning.start import _follow_training_mode, _start, is_flat
+from torchkreg.learning.start import follow_training_mode, is_flat, tune_for_descent
 from torchkreg.learning.subsets import Rows, Trainee
 from torchkreg.ridge import KernelRidge
 from torchkreg.scores import leave_one_out_errors, mean_and_error, weighted
@@ -139,11 +139,11 @@ def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int
         return
 
     def train() -> None:
-        _start(layer)
+        tune_for_descent(layer)
         if few:
             _search(layer, factors, steps)
         else:
-            _follow_training_mode(layer)
+            follow_training_mode(layer)
             optimisers.adam(Coordinates(layer, factors), trainee, draw, judged, steps, rate)
 
     errors_before = _errors(model, judged)

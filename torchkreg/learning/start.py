@@ -14,8 +14,8 @@ def warm_start(layer: KernelLayer) -> None:
     """Make a `layer` that holds a support ready to train: even out its columns' units, and tune it."""
     if layer.embedding is not None:
         standardise(uneven_columns(layer, layer.support_inputs))
-    _start(layer)
-    _follow_training_mode(layer)
+    tune_for_descent(layer)
+    follow_training_mode(layer)
     layer._fitting = False
 
 
@@ -33,7 +33,8 @@ def is_flat(layer: KernelLayer) -> bool:
         return "log_bandwidth" in tuned(layer) and layer.bandwidth.item() > _spread(layer)
 
 
-def _start(layer: KernelLayer) -> None:
+def tune_for_descent(layer: KernelLayer) -> None:
+    """Tune `layer`, but to no bandwidth that `is_flat`."""
     if is_flat(layer.retune()):
         with evaluating(layer.embedding):
             layer.bandwidth = _spread(layer) / 2
@@ -41,7 +42,7 @@ def _start(layer: KernelLayer) -> None:
     layer._fitting = True  # What a step tries is not the user's concern, so it gives no warnings.
 
 
-def _follow_training_mode(layer: KernelLayer) -> None:
+def follow_training_mode(layer: KernelLayer) -> None:
     """Batch statistics can give points quite another size than the one that the bandwidth was tuned to."""
     if "log_bandwidth" in tuned(layer) and not is_repeatable(layer.embedding):
         with evaluating(layer.embedding):

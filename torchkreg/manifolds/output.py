@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from .. import checks
 from ..tracing import is_concrete, without_autocast
 from .catalogue import corrected
+from .euclidean import Euclidean
 from .space import Space, warn_not_unique
+from .torus import Torus
 
 
 def checked(space: Space, points: Any, name: str) -> Tensor:
@@ -33,7 +35,7 @@ def checked(space: Space, points: Any, name: str) -> Tensor:
         snapped, distance, off = space.snap(points)
     if off.any():
         raise ValueError(
-            f"{name}: {checks._first(off, off.ndim)} is not on the {space!r}, at a distance of "
+            f"{name}: {checks.first_row(off, off.ndim)} is not on the {space!r}, at a distance of "
             f"{float(distance[off][0]):.3g} from it. {space.requirement}".strip()
         )
     return snapped
@@ -53,6 +55,12 @@ class OutputSpace(nn.Module):
     def point_ndim(self) -> int:
         """How many trailing dimensions make one point. At least 1: a scalar or an angle has shape (1,)."""
         return self.manifold.ndim
+
+    @property
+    def takes_scalars(self) -> bool:
+        """Whether a point can be one number, so that n of them may come as (n,)."""
+        space = self.manifold
+        return isinstance(space, Torus | Euclidean) and space.ndim == 1 and space.sizes in ((), (None,), (1,))
 
     def check(self, points: Tensor, name: str) -> Tensor:
         """`points` (..., *point_shape) moved exactly onto the manifold, differentiably.

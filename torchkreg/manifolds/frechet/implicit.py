@@ -58,7 +58,7 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
     failed = ~(residuals <= stopping.eased)
     if failed.any():
         raise ConvergenceError(
-            f"The Fréchet mean on the {space!r} did not converge for {checks._first(failed, 1)}: "
+            f"The Fréchet mean on the {space!r} did not converge for {checks.first_row(failed, 1)}: "
             f"its residual is {float(residuals[failed][0]):.3g}, above the tolerance {stopping.eased:.3g}, "
             f"with max_iterations={stopping.max_iterations}. Raise either, or use the extrinsic mean."
         )

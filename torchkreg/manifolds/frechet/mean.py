@@ -86,7 +86,7 @@ def _checked_weights(weights: Any, points: Tensor, point_ndim: int) -> Tensor:
     sums = weights.detach().sum(-1)
     unusable = ~(sums.isfinite() & (sums > 0))
     if unusable.any():
-        row, total = checks._first(unusable, unusable.ndim), float(sums[unusable][0])
+        row, total = checks.first_row(unusable, unusable.ndim), float(sums[unusable][0])
         raise ValueError(f"weights must have a positive, finite sum, but {row} sums to {total:.3g}")
     return weights
 

@@ -15,7 +15,7 @@ from lightning_tasks.arguments import EmbeddingLike, built
 from lightning_tasks.data import Rows
 from lightning_tasks.task import RIDGE_SUPPORT_SIZE, KernelTask
 from torchkreg.discriminant import KernelRidgeDiscriminant, _codes
-from torchkreg.labels import Labels
+from torchkreg.labels import MANY_CLASSES, Labels
 from torchkreg.smoother import ExtrinsicSmoother
 
 LEAST_PROBABILITY = 1e-6  # Keeps the loss finite for a row whose class is not in the support.
@@ -60,6 +60,13 @@ class ClassificationTask(KernelTask):
 
     def _learn_targets(self, rows: Rows) -> None:
         labels = Labels.of(rows.y, "the training data")
+        if len(labels) > max(
+            MANY_CLASSES, len(rows) / 2
+        ):  # As text from a file, any numbers pass for labels.
+            raise ValueError(
+                f"the {len(rows)} training rows have {len(labels)} different labels, too many to be classes. "
+                "For numbers, use SmootherTask or RidgeTask"
+            )
         self.facts.labels = {"classes": list(labels.classes), "dtype": labels.dtype}
 
     def _starting_rows(self, rows: Rows) -> Tensor:

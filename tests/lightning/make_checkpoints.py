@@ -21,7 +21,10 @@ def main():
     for name in NAMES:
         if (path := FOLDER / f"{name}.ckpt").exists():
             continue
-        task, trainer = cases.task(name, cases.network(torch.float32)), cases.trainer(max_epochs=2)
+        options = (
+            {"penalty": 0.1} if name in ("ridge", "discriminant") else {}
+        )  # So that rounding moves little.
+        task, trainer = cases.task(name, cases.network(torch.float32), **options), cases.trainer(max_epochs=2)
         trainer.fit(task, KernelDataModule(cases.data(name, 24, dtype=torch.float32)))
         trainer.save_checkpoint(path)
         path.with_suffix(".json").write_text(json.dumps(cases.outputs(task, QUERY).tolist()) + "\n")

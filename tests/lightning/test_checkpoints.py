@@ -98,10 +98,13 @@ def test_training_goes_on_from_the_trained_bandwidth_not_the_final_one():
 
 
 @pytest.mark.parametrize("name", make_checkpoints.NAMES)
-def test_checkpoints_of_the_first_release_load(name):
+def test_checkpoints_of_the_first_release_load_and_resume(name):
     path = make_checkpoints.FOLDER / f"{name}.ckpt"
     task = type(cases.task(name, None)).load_from_checkpoint(path)
     expected = torch.tensor(json.loads(path.with_suffix(".json").read_text()))
-    torch.testing.assert_close(cases.outputs(task, make_checkpoints.QUERY), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(cases.outputs(task, make_checkpoints.QUERY), expected, atol=1e-4, rtol=0)
     if task.classifies:
         assert task.classes == ["=mid", "low", "top"]
+    data = KernelDataModule(cases.data(name, 24, dtype=torch.float32))
+    (run := trainer(max_epochs=3)).fit(task, data, ckpt_path=path)
+    assert run.global_step == 3

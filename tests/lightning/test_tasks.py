@@ -207,6 +207,12 @@ def test_accuracy_takes_signed_labels_and_counts_unknown_ones_as_errors():
     assert [part.labels.item() for part in run.predict(task, data)] == [-1, -1, 1, 1]
 
 
+def test_measurements_are_not_taken_for_classes():
+    x, y = cases.data("scalar", 50)
+    with pytest.raises(ValueError, match="50 different labels"):
+        trainer(max_epochs=1).fit(SmootherClassifierTask(), KernelDataModule((x, y.numpy().astype(str))))
+
+
 def test_r2_is_right_for_float32_targets_with_a_large_offset():
     (x, y), (query, truth) = (cases.data("scalar", 200, seed, torch.float32) for seed in (0, 1))
     task, data = SmootherTask(bandwidth=0.7), KernelDataModule((x, y + 1e4), test=(query, truth + 1e4))

@@ -20,7 +20,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
             array = array.astype(float) if array.dtype == object else array
             tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+            hint = ". For classes, use KernelRidgeDiscriminant or one-hot columns" if name == "y" else ""
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}{hint}") from None
     if tensor.is_complex():
         raise ValueError(f"{name} must be real; pass torch.view_as_real({name})")
     return tensor
@@ -31,7 +32,7 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if hasattr(tensor, "manifold") else tensor
 
 
-def _first(wrong: Tensor, leading: int) -> str:
+def first_row(wrong: Tensor, leading: int) -> str:
     index = wrong.nonzero()[0, :leading].tolist() or [0]
     return f"row {index[-1]}" + (f" of batch {tuple(index[:-1])}" if len(index) > 1 else "")
 
@@ -39,7 +40,7 @@ def _first(wrong: Tensor, leading: int) -> str:
 def require_finite(tensor: Tensor, name: str, leading: int = 1) -> None:
     """`leading` counts the batch dimensions and the rows."""
     if not math.isfinite(tensor.sum().item()) and (wrong := ~tensor.isfinite()).any():
-        raise ValueError(f"{name} has a NaN or infinite value in {_first(wrong, leading)}")
+        raise ValueError(f"{name} has a NaN or infinite value in {first_row(wrong, leading)}")
 
 
 def require_rows(tensor: Tensor, name: str) -> None:
@@ -55,7 +56,7 @@ def require_shape(tensor: Tensor, name: str, shape: tuple[int, ...], reason: str
 def require_weights(weights: Tensor, name: str) -> None:
     require_finite(weights, name, weights.ndim)
     if (negative := weights < 0).any():
-        raise ValueError(f"{name} is negative in {_first(negative, weights.ndim)}")
+        raise ValueError(f"{name} is negative in {first_row(negative, weights.ndim)}")
     if (weights == 0).all(-1).any():
         raise ValueError(f"{name} is zero in every row")
 
@@ -74,7 +75,7 @@ def with_support(mean: Tensor, log_mass: Tensor, validate: bool) -> Tensor:
         return mean.masked_fill(alone.unsqueeze(-1), torch.nan)
     if alone.any():
         raise ValueError(
-            f"the query in {_first(alone, alone.ndim)} has no support left once its own group is left out; "
+            f"the query in {first_row(alone, alone.ndim)} has no support left without its own group; "
             "leave-one-out needs at least two rows, in different groups, with positive weight"
         )
     return mean

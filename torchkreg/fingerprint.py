@@ -24,9 +24,10 @@ class Fingerprint:
         self.tensors = [tensor for tensor in chain(stored, weights) if tensor is not None]
         self.marks = [(id(t), t.data_ptr(), 0 if t.is_inference() else t._version) for t in self.tensors]
         with torch.no_grad():
-            self.samples = (
-                [] if embedding is None else [embed_probe(), *(w.sum(dtype=torch.float64) for w in weights)]
-            )
+            self.samples = [] if embedding is None else [embed_probe()]
+            if weights:  # One tensor, so that comparing waits for a GPU once.
+                device = self.samples[0].device
+                self.samples.append(torch.stack([w.sum(dtype=torch.float64).to(device) for w in weights]))
 
     def matches(self, other: "Fingerprint") -> bool:
         return (

@@ -66,6 +66,8 @@ def kernel_average(
     ):
         if tensor is not None and (tensor.ndim < -axis or tensor.shape[axis] != rows.shape[-2]):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {owner} has {rows.shape[-2]} rows")
+        if tensor is not None and tensor.device != points.device:
+            raise ValueError(f"{name} is on {tensor.device}, but points is on {points.device}")
         if name.endswith("groups") and tensor is not None and tensor.is_floating_point():
             raise ValueError(f"{name} must hold integers; got {tensor.dtype}")
     checks.require_rows(values, "values")
@@ -105,6 +107,8 @@ def _checked(query: Tensor, points: Tensor, bandwidth: float | Tensor, validate:
             f"query and points must have shapes (..., m, D) and (..., n, D); "
             f"got {tuple(query.shape)} and {tuple(points.shape)}"
         )
+    if query.device != points.device:
+        raise ValueError(f"query is on {query.device}, but points is on {points.device}")
     checks.require_batches(query.shape[:-2], points.shape[:-2], "points")
     if validate:
         checks.require_finite(query, "query", query.ndim - 1)

@@ -160,7 +160,8 @@ class KernelLayer(SupportModule):
     def errors(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """The squared error (n,) of each of n rows, in float64: geodesic if there is an `output`."""
         if self.output is not None:
-            return self.output.squared_distance(predictions.double(), targets.double())
+            pair = (t.double().unsqueeze(-1) if t.ndim == 1 else t.double() for t in (predictions, targets))
+            return self.output.squared_distance(*pair)
         return (predictions.double() - targets.double()).square().reshape(len(targets), -1).sum(1)
 
     def leave_one_out_loss(self) -> Tensor:
@@ -197,7 +198,8 @@ class KernelLayer(SupportModule):
     def _targets(self, values: Tensor, shape: torch.Size) -> Tensor:
         """The inverse of `_values`, for combinations (..., m, C) of its rows."""
         if self.output is not None:
-            return self.output.project(values, shape, warn=self._warns)
+            points = self.output.project(values, shape or (1,), warn=self._warns)
+            return points if shape else points.squeeze(-1)
         return values.unflatten(-1, shape) if shape else values.squeeze(-1)
 
     def _evaluate(

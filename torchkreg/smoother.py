@@ -71,7 +71,9 @@ class ExtrinsicSmoother(KernelLayer):
         return self.mean == "frechet" and self.output is not None and not self.output.manifold.means_agree
 
     def _values(self, targets: Tensor, leading: int) -> Tensor:
-        return targets.flatten(leading) if self._iterates else super()._values(targets, leading)
+        if self._iterates:
+            return targets.reshape(*targets.shape[:leading], -1)
+        return super()._values(targets, leading)
 
     def _left_out(self, support: Support, rows: Tensor | slice, bandwidth: Tensor, iterate: bool) -> Tensor:
         assert support.groups is not None
@@ -112,14 +114,16 @@ class ExtrinsicSmoother(KernelLayer):
         if not iterate:
             return self._targets((lines or support).mean(*arguments), shape)
         assert self.output is not None
-        manifold, targets = self.output.manifold, support.values.unflatten(-1, shape)
-        targets = targets.unsqueeze(-len(shape) - 2) if support.values.ndim > 2 else targets
+        manifold, point = self.output.manifold, shape or (1,)
+        targets = support.values.unflatten(-1, point)
+        targets = targets.unsqueeze(-len(point) - 2) if support.values.ndim > 2 else targets
 
         def combine(part: Tensor, weights: Tensor) -> Tensor:
             weights = weights if lines is None else lines.weights(part, weights, bandwidth)
-            return frechet_mean(manifold, targets, weights).flatten(-len(shape))
+            return frechet_mean(manifold, targets, weights).flatten(-len(point))
 
-        return support.map_weights(combine, *arguments).unflatten(-1, shape)
+        means = support.map_weights(combine, *arguments)
+        return means.reshape(*means.shape[:-1], *shape)
 
     def _tune(self) -> None:
         self.curve = []
@@ -133,7 +137,7 @@ class ExtrinsicSmoother(KernelLayer):
             support = stored.for_search(values, loop)
 
             def errors(log_bandwidth: float, rows: Tensor | slice) -> Tensor:
-                bandwidth = torch.tensor(math.exp(log_bandwidth), dtype=torch.float64)
+                bandwidth = torch.full((), math.exp(log_bandwidth), dtype=torch.float64, device=self.device)
                 try:
                     squared = self.errors(self._left_out(support, rows, bandwidth, iterate), targets[rows])
                 except ConvergenceError:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg import checks
-from torchkreg.embeddings.base import declared, embed_in_chunks, input_dtype, is_repeatable
+from torchkreg.embeddings.base import declared, embed, embed_in_chunks, is_repeatable
 from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
 from torchkreg.manifolds.output import OutputSpace
 from torchkreg.reduction import Support
@@ -61,6 +61,7 @@ class SupportModule(StoredModule):
     def _store(self, x: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         if isinstance(x, Tensor) and not x.is_cpu:
             self.to(x.device)
+        self._kept = None
         self.columns = [str(column) for column in x.columns] if hasattr(x, "columns") else None
         x, y, _ = self._as_support(x, y, batched=False)
         weights = self._as_weights(sample_weight, x.shape[:1], x.device)
@@ -87,11 +88,12 @@ class SupportModule(StoredModule):
             checks.require_finite(x, "x", leading)
             checks.require_finite(y, "y", leading)
             if self.output is not None:
-                y = self.output.check(y.to(checks.precision(y)), "y")
+                points = y.unsqueeze(-1) if y.ndim == leading else y
+                y = self.output.check(points.to(checks.precision(y)), "y").reshape(y.shape)
         return x, y, leading
 
     def _leading(self, x: Tensor, y: Tensor) -> int:
-        if self.output is not None and y.ndim > self.output.point_ndim:
+        if self.output is not None and not self.output.takes_scalars and y.ndim > self.output.point_ndim:
             return min(x.ndim - 1, y.ndim - self.output.point_ndim)
         if (input_ndim := declared(self.embedding, "input_ndim")) is not None:
             return max(1, x.ndim - input_ndim)
@@ -128,15 +130,15 @@ class SupportModule(StoredModule):
 
     def _embed(self, inputs: Tensor, leading: int, name: str) -> Tensor:
         """Points (*leading dimensions, D). The embedding always sees a plain batch of rows."""
-        points = checks.cast(inputs, input_dtype(self.embedding, inputs))
         if self.embedding is None:
+            points = checks.cast(inputs, checks.precision(inputs))
             return points if points.ndim == leading + 1 else points.flatten(leading)
-        rows = points.reshape(math.prod(inputs.shape[:leading]), *inputs.shape[leading:])
+        rows = inputs.reshape(math.prod(inputs.shape[:leading]), *inputs.shape[leading:])
         if not torch.is_grad_enabled() and is_concrete() and len(rows) > 64 and is_repeatable(self.embedding):
             step = max(1, min(EMBEDDING_ROWS, EMBEDDING_ELEMENTS // rows[0].numel()))
             points = embed_in_chunks(self.embedding, rows, step)
         else:
-            points = self.embedding(rows)
+            points = embed(self.embedding, rows)
         if not isinstance(points, Tensor) or points.shape[:1] != rows.shape[:1]:
             got = f"shape {tuple(points.shape)}" if isinstance(points, Tensor) else type(points).__name__
             raise ValueError(
@@ -149,9 +151,8 @@ class SupportModule(StoredModule):
 
     def _values(self, targets: Tensor, leading: int) -> Tensor:
         """Targets as the columns (..., n, C) that the estimate combines."""
-        if self.output is not None:
-            return self.output.embed(targets)
-        return targets.unsqueeze(-1) if targets.ndim == leading else targets.flatten(leading)
+        targets = targets.unsqueeze(-1) if targets.ndim == leading else targets
+        return targets.flatten(leading) if self.output is None else self.output.embed(targets)
 
     def _support(
         self,
@@ -184,10 +185,14 @@ class SupportModule(StoredModule):
             return build(False)
         if needs_graph(*stored, *([] if self.embedding is None else self.embedding.parameters())):
             return build(False)
-        current = Fingerprint(stored, self.embedding, lambda: self._embed(inputs[:PROBE_ROWS], 1, "x"))
-        if self._kept is None or not current.matches(self._kept[0]) or self._kept[1].loop != self.loop:
+
+        def fingerprint() -> Fingerprint:
+            return Fingerprint(stored, self.embedding, lambda: self._embed(inputs[:PROBE_ROWS], 1, "x"))
+
+        if self._kept is None or self._kept[1].loop != self.loop or not self._kept[0].matches(fingerprint()):
             with torch.inference_mode(False), torch.no_grad():
-                self._kept = current, build(True)
+                support = build(True)  # First, so that an error describes all the rows and not the probe.
+            self._kept = fingerprint(), support
         return self._kept[1]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests import reference
-from torchkreg import ExtrinsicSmoother, embeddings
+from torchkreg import ExtrinsicSmoother, KernelRidge, embeddings, functional, manifolds
 
 X, Y = np.arange(10.0).reshape(5, 2), np.arange(5.0)
 
@@ -90,6 +90,27 @@ def test_shapes(degree):
     model = ExtrinsicSmoother(bandwidth=2, degree=degree).fit(torch.randn(8, 2, 3), torch.randn(8, 4, 5))
     for leading in (), (0,), (7,), (2, 7):
         assert model.predict(torch.randn(*leading, 2, 3)).shape == (*leading, 4, 5)
+
+
+@pytest.mark.parametrize("kind", ["extrinsic", "frechet", "ridge"])
+def test_one_angle_for_each_row_needs_no_column(kind):
+    def make():
+        output = manifolds.Torus(degrees=True)
+        if kind == "ridge":
+            return KernelRidge(output=output)
+        return ExtrinsicSmoother(output=output, mean=kind)
+
+    x = torch.rand(40, 1)
+    y = (300 + 120 * x[:, 0] + 5 * torch.randn(40)) % 360
+    flat, column = make().fit(x, y), make().fit(x, y[:, None])
+    torch.testing.assert_close(flat.predict(x), column.predict(x)[:, 0])
+    torch.testing.assert_close(flat(x[None], x[None], y[None]), flat(x, x, y)[None])
+
+
+def test_tensors_on_different_devices_are_refused():
+    x = torch.randn(4, 2)
+    with pytest.raises(ValueError, match="values is on meta, but points is on cpu"):
+        functional.kernel_average(x, x, x.to("meta"))
 
 
 def test_fit_keeps_its_own_copy_and_a_given_bandwidth():

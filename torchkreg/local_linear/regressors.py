@@ -1,7 +1,5 @@
 """The coordinates that the slope is fitted in."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -10,12 +8,11 @@ from torchkreg.tracing import is_concrete, needs_graph
 RANKS = (24, 96, 384)  # Sizes of the random sketches that look for a subspace.
 
 
-@dataclass(frozen=True)
 class Regressors:
     """Float64 coordinates around the support's centre, in the subspace that it spans if that is known."""
 
-    centre: Tensor  # (..., 1, D)
-    basis: Tensor | None  # (D, r), orthonormal
+    def __init__(self, centre: Tensor, basis: Tensor | None) -> None:
+        self.centre, self.basis = centre, basis  # (..., 1, D), and an orthonormal (D, r)
 
     def __call__(self, points: Tensor) -> Tensor:
         centred = points.double() - self.centre

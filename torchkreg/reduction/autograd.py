@@ -6,7 +6,7 @@ bandwidth (B,), log weights (B, n), query groups (B, m) and point groups (B, n).
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import zip_longest
@@ -23,22 +23,29 @@ from torchkreg.reduction.passes import Loop
 from torchkreg.tracing import is_concrete, without_autocast
 
 LOOPS = ("torch", "numba", "triton")
-HAS_TRITON = find_spec("triton") is not None
 SMALL_WORK = 2**19  # Pairs that torch reduces in a few milliseconds: not worth waking a compiler.
+SMALL_GPU_WORK = 2**22  # Pairs times coordinates, under which launches are the whole cost.
 QUERY_SIDE = (0, 5, 7, 8, 9, 10)  # The arguments, with those that backward adds, that have a row per query.
 
 
 def choose_loop(query: Tensor, points: Tensor) -> str:
     """The tile loop for a built-in kernel. It depends on shapes alone, so results are repeatable."""
-    if query.is_cuda:
-        return "triton" if HAS_TRITON else "torch"
     # Even one query costs a pass over the support, which is as dear as several more queries.
     rows, columns, width = query.shape[-2], points.shape[-2], points.shape[-1]
     batch = 1
     if query.ndim > 2 or points.ndim > 2:
         batch = math.prod(map(max, zip_longest(query.shape[-3::-1], points.shape[-3::-1], fillvalue=1)))
     work = batch * (rows + 8) * columns * (1 + width // 128)
+    if query.is_cuda:
+        small = batch * rows * columns * width <= SMALL_GPU_WORK
+        return "torch" if small or not _runs_triton(query.device) else "triton"
     return "numba" if query.is_cpu and work > SMALL_WORK else "torch"
+
+
+@cache
+def _runs_triton(device: torch.device) -> bool:
+    nvidia = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return nvidia and find_spec("triton") is not None
 
 
 def prepare(inputs: Sequence[Any], kernel: str, loop: str, support: Prepared | None = None) -> Reduction:

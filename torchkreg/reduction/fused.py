@@ -84,7 +84,7 @@ class Reduction:
         if self.layout.dtype == torch.float64:
             return None
         far = ~(log_mass >= self.floor)
-        return None if far.is_cpu and not far.any() else far
+        return None if (far.is_cpu or self.planned) and not far.any() else far
 
     def _select(self, chosen: Tensor | None) -> tuple[Tensor | None, Tensor]:
         """The index that lists the chosen rows first, in the plan's order, and their count."""
@@ -109,10 +109,11 @@ class Reduction:
             self.layout.in_units(self.query, dtype), features.to(dtype), offsets.to(dtype), groups, count
         )
         rows = rows if index is None else rows.take(index)
-        if self.expand is not None:
-            centre = self.layout.ball[0] * self.expand.view(-1, 1, 1)
+        expand = self.expand if dtype == self.layout.dtype else None  # Far rows are few, and need exactness.
+        if expand is not None:
+            centre = self.layout.ball[0] * expand.view(-1, 1, 1)
             rows, columns = (replace(side, points=side.points - centre) for side in (rows, columns))
-        return Pass(rows, columns, self.kernel, self.scale.to(dtype), self.expand, tree, levels)
+        return Pass(rows, columns, self.kernel, self.scale.to(dtype), expand, tree, levels)
 
     def _average(self, dtype: torch.dtype, index: Tensor | None, count: Tensor) -> tuple[Tensor, Tensor]:
         offsets = self.query.new_zeros(self.query.shape[:2])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -51,6 +52,8 @@ class Support:
 
     def with_values(self, values: Tensor) -> Self:
         """The same points and plan, with other values."""
+        if torch.compiler.is_compiling() and type(self) is Support:  # Torch 2.11 cannot trace `copy`.
+            return type(self)(self.points, values, self.weights, self.groups, loop=self.loop)
         other = copy(self)
         other.values, other._prepared, other._derived = values, None, {}
         return other
@@ -104,14 +107,25 @@ class Support:
         """
         log_kernel = torch_loop.LogKernel(self.points, bandwidth, kernel, torch.float64)
 
-        def tile(rows: slice) -> tuple[Tensor, Tensor]:
-            part, groups = query[..., rows, :], None if query_groups is None else query_groups[..., rows]
-            weights, log_mass = torch_loop.normalise(
-                log_kernel.in_tiles(part), self.log_weights, groups, self.groups
-            )
+        def weigh(part: Tensor, groups: Tensor | None, rows: slice) -> tuple[Tensor, Tensor]:
+            groups = None if groups is None else groups[..., rows]
+            logits = log_kernel(part[..., rows, :])
+            weights, log_mass = torch_loop.normalise(logits, self.log_weights, groups, self.groups)
             if groups is not None:  # Rows with no support get stand-in weights, and are refused below.
                 weights = weights.masked_fill(log_mass[..., None] == -torch.inf, 1 / weights.shape[-1])
-            return combine(part, weights), log_mass[..., None]
+            return weights, log_mass[..., None]
+
+        def tile(rows: slice) -> tuple[Tensor, Tensor]:
+            part, groups = query[..., rows, :], None if query_groups is None else query_groups[..., rows]
+            # A few rows at a time, so that only the finished weights leave the cache.
+            weights, log_mass = torch_loop.map_rows(
+                partial(weigh, part, groups),
+                part.shape[-2],
+                log_kernel.elements_per_query,
+                part.device,
+                dim=-2,
+            )
+            return combine(part, weights), log_mass
 
         batch = math.prod(torch.broadcast_shapes(query.shape[:-2], self.points.shape[:-2]))
         # Taller tiles than the torch loop's, since `combine` has its own cost for each call.
@@ -187,6 +201,8 @@ class Support:
         log_weights, groups = (None if t is None else flat(t, 1) for t in (self.log_weights, self.groups))
         inputs = query, points, values, bandwidth, log_weights, query_groups, groups
         fusable, loop = is_built_in(kernel), self.loop
+        if loop == "numba" and not query.is_cpu:
+            raise ValueError(f"the numba loop runs on the CPU, but the data are on {query.device}")
         if loop not in (None, "torch") and not fusable:
             raise ValueError(f"the {loop} loop runs only the built-in kernels; leave loop as None")
         if fusable and torch.compiler.is_compiling():

@@ -75,7 +75,7 @@ class LogKernel:
             scaled = (query - centre) / self.bandwidth
             s = (-2 * scaled) @ points.mT
             s = s.add_(norms).add_(torch.linalg.vecdot(scaled, scaled).unsqueeze(-1))
-        return _log_profile(self.kernel, s)
+        return smooth_log_profile(self.kernel, s)
 
     def _by_coordinate(self, query: Tensor) -> Tensor:
         """Torch is slow along a short last dimension, so narrow inputs take one coordinate at a time."""
@@ -104,7 +104,7 @@ class LogKernel:
         return self.bandwidth.numel() == 1 and 1e-100 < self.bandwidth.item() < 1e100
 
 
-def _log_profile(kernel: Kernel, s: Tensor) -> Tensor:
+def smooth_log_profile(kernel: Kernel, s: Tensor) -> Tensor:
     if kernel.log_profile is gaussian:
         return gaussian(s)
     # A square root has no derivative at 0, so coincident points take the profile's tangent there.

@@ -52,9 +52,7 @@ def test_groups_keep_the_smoother_from_memorising_each_storm(wind):
 def test_wind_direction_as_the_target(wind):
     train, test = wind
     model = tk.ExtrinsicSmoother(output=manifolds.Torus(degrees=True))
-    centre, radius = tk.Conformal(model.fit(train.speed, train.direction, groups=train.year)).ball(
-        test.speed
-    )
+    centre, radius = tk.Conformal(model.fit(train.speed, train.direction, groups=train.year)).ball(test.speed)
     assert centre.shape == radius.shape == (len(test),)
     missed = ((centre.numpy() - test.direction + 180) % 360 - 180).abs()
     assert (missed <= radius.numpy()).mean() == pytest.approx(0.9, abs=0.04)

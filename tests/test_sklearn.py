@@ -6,6 +6,7 @@ import sklearn
 import torch
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_wine
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, TimeSeriesSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -112,3 +113,10 @@ def test_a_failed_fit_changes_nothing():
     with pytest.raises(ValueError, match="leave-one-out"):
         model.fit(np.eye(3), [1, 2, 3], groups=[0, 0, 0])
     assert model.predict(x).tolist() == y
+
+
+def test_a_column_of_angles_is_scored_around_the_circle():
+    x, circle = np.linspace(-90, 90, 200)[:, None], tk.manifolds.Torus(degrees=True)
+    y = x[:, 0] + 20 * np.random.default_rng(0).standard_normal(200)
+    model = SmootherRegressor(output=circle).fit(x, y % 360)
+    assert model.score(x, y % 360) == pytest.approx(r2_score(y, model.predict(x)))

@@ -83,11 +83,14 @@ class _Regressor(RegressorMixin, _Adapter):
         if layer.output is None:
             return super().score(X, y, sample_weight)
         check_consistent_length(X, y, sample_weight)
-        y = layer.output.check(checks.as_tensor(y, "y").double(), "y")
+        pair = torch.from_numpy(self.predict(X)), checks.as_tensor(y, "y").double()
+        predictions, y = (points[:, None] if points.ndim == 1 else points for points in pair)
+        checks.require_shape(y, "y", predictions.shape, "one target for each prediction")
+        y = layer.output.check(y, "y")
         weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False)
         weights = checks.as_tensor(weights, "sample_weight").double()
         mean = frechet_mean(layer.output.manifold, y, weights)
-        error, variance = (weights @ layer.errors(p, y) for p in (torch.from_numpy(self.predict(X)), mean))
+        error, variance = (weights @ layer.errors(p, y) for p in (predictions, mean.expand_as(y)))
         return float(1 - error / variance) if variance > 0 else float(error == 0)
 
     def __sklearn_tags__(self) -> Tags:

@@ -15,6 +15,7 @@ from torchkreg.layer import KernelLayer
 from torchkreg.local_linear import LocalLinear
 from torchkreg.manifolds import ConvergenceError, NotUniqueWarning, frechet_mean
 from torchkreg.reduction import Support
+from torchkreg.reduction.own_rows import OwnRows
 
 
 class ExtrinsicSmoother(KernelLayer):
@@ -131,10 +132,10 @@ class ExtrinsicSmoother(KernelLayer):
             return
         stored, targets, weights = self._stored_support(), self.support_targets, self.support_weights
         weights = None if weights is None else weights / weights.mean()
-        loop = self.loop or tuning.loop_for(stored.points)
+        small = OwnRows(stored) if self.loop is None and tuning.is_small(stored.points) else None
 
         def errors_against(values: Tensor, iterate: bool) -> tuning.RowErrors:
-            support = stored.for_search(values, loop)
+            support = small.with_values(values) if small else stored.for_search(values, self.loop)
 
             def errors(log_bandwidth: float, rows: Tensor | slice) -> Tensor:
                 bandwidth = torch.full((), math.exp(log_bandwidth), dtype=torch.float64, device=self.device)

@@ -21,10 +21,10 @@ CONCENTRATED = 0.12  # The worst 1% of rows hold 0.08 of the loss under Gaussian
 RowErrors = Callable[[float, Tensor | slice], Tensor]  # from a log bandwidth and rows
 
 
-def loop_for(points: Tensor) -> str | None:
-    """The tile loop for a search over points (n, D), or None to leave that to the reduction."""
+def is_small(points: Tensor) -> bool:
+    """Whether a search over points (n, D) should stay in plain torch."""
     n, width = points.shape
-    return "torch" if points.is_cpu and n * n * (1 + width // 16) <= TORCH_PAIRS else None
+    return points.is_cpu and n * n * (1 + width // 16) <= TORCH_PAIRS
 
 
 def choose(

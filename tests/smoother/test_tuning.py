@@ -8,6 +8,7 @@ import torch
 from tests import reference
 from tests.shared_data import held_out_predictions, load
 from torchkreg import ExtrinsicSmoother, RateRule, embeddings, manifolds, search, tuning
+from torchkreg.reduction import Support
 
 
 def dense_loss(x, y, bandwidth, weights=None, **options):
@@ -30,6 +31,19 @@ def test_the_search_finds_the_global_minimum(seed):
     loss = dense_loss(x, y, model.bandwidth, weights, kernel=kernel)
     assert loss <= scan * 1.002
     assert model.leave_one_out_loss().item() == pytest.approx(loss.item())
+
+
+@pytest.mark.parametrize("degree", [0, 1])
+def test_shared_distances_give_the_curve_of_the_plain_loop(degree, monkeypatch):
+    x, y, weights = torch.randn(90, 2), torch.randn(90, 2), torch.rand(90) * (torch.rand(90) > 0.2)
+    options = {"sample_weight": weights, "groups": torch.arange(90) // 2}
+    plain = ExtrinsicSmoother(degree=degree)
+    plain.loop = "torch"
+    plain.fit(x, x.sin() + 0.3 * y, **options)
+    monkeypatch.setattr(Support, "average", None)
+    monkeypatch.setattr("torchkreg.reduction.support.small_mean", None)
+    shared = ExtrinsicSmoother(degree=degree).fit(x, x.sin() + 0.3 * y, **options)
+    torch.testing.assert_close(torch.tensor(shared.curve), torch.tensor(plain.curve), rtol=1e-4, atol=0)
 
 
 def test_racing_and_sampling_choose_as_the_full_search_does(monkeypatch):

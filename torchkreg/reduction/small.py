@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchkreg import checks
 from torchkreg.kernels import Kernel, gaussian
 from torchkreg.reduction.torch_loop import EXPANSION_LIMIT, LOG2_E, LogKernel
 
@@ -14,15 +15,24 @@ def small_mean(
     bandwidth: Tensor,
     log_weights: Tensor | None,
     kernel: Kernel,
+    left_out: Tensor | None,
+    validate: bool,
 ) -> Tensor:
-    """The mean (..., m, C) of `Support.average`, for one bandwidth and no groups."""
+    """`Support.mean` for one bandwidth. `left_out` (..., m, n) marks the pairs to drop."""
     logits = _gaussian_logits(query, points, bandwidth) if kernel.log_profile is gaussian else None
     if logits is None:
         logits = LogKernel(points, bandwidth, kernel, values.dtype).in_tiles(query) * LOG2_E
     if log_weights is not None:
         logits = logits.add(log_weights.unsqueeze(-2), alpha=LOG2_E)
-    weights = logits.sub_(logits.detach().amax(-1, keepdim=True)).exp2_()
-    return (weights @ values.double() / weights.sum(-1, keepdim=True)).to(values.dtype)
+    if left_out is not None:
+        logits = logits.masked_fill(left_out, -torch.inf)
+    peak = logits.detach().amax(-1, keepdim=True)
+    weights = logits.sub_(peak if left_out is None else peak.nan_to_num(neginf=0)).exp2_()
+    mass = weights.sum(-1, keepdim=True)
+    if left_out is None:
+        return (weights @ values.double() / mass).to(values.dtype)
+    mean = weights @ values.double() / mass.masked_fill(mass == 0, 1)
+    return checks.with_support(mean.to(values.dtype), peak.squeeze(-1), validate)
 
 
 def _gaussian_logits(query: Tensor, points: Tensor, bandwidth: Tensor) -> Tensor | None:

@@ -137,9 +137,13 @@ class Support:
         self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None, validate: bool
     ) -> Tensor:
         """The mean of `average`. A query with no support is an error if `validate`, and NaN otherwise."""
-        plain = query_groups is None and self.loop is None and query.is_cpu and is_concrete()
+        plain = self.loop is None and query.is_cpu and is_concrete()
         if plain and not in_forward_mode() and autograd.choose_loop(query, self.points) == "torch":
-            return small_mean(query, self.points, self.values, bandwidth, self.log_weights, kernel)
+            left_out = None
+            if query_groups is not None and self.groups is not None:
+                left_out = query_groups.unsqueeze(-1) == self.groups.unsqueeze(-2)
+            support = self.points, self.values, bandwidth, self.log_weights
+            return small_mean(query, *support, kernel, left_out, validate)
         mean, log_mass = self.average(query, bandwidth, kernel, query_groups)
         return mean if query_groups is None else checks.with_support(mean, log_mass, validate)
 

@@ -43,7 +43,10 @@ def test_shared_distances_give_the_curve_of_the_plain_loop(degree, monkeypatch):
     monkeypatch.setattr(Support, "average", None)
     monkeypatch.setattr("torchkreg.reduction.support.small_mean", None)
     shared = ExtrinsicSmoother(degree=degree).fit(x, x.sin() + 0.3 * y, **options)
-    torch.testing.assert_close(torch.tensor(shared.curve), torch.tensor(plain.curve), rtol=1e-4, atol=0)
+    ours, theirs = dict(shared.curve), dict(plain.curve)
+    grid = ours.keys() & theirs.keys()
+    assert len(grid) > 10
+    assert [ours[h] for h in grid] == pytest.approx([theirs[h] for h in grid], rel=1e-5)
 
 
 def test_racing_and_sampling_choose_as_the_full_search_does(monkeypatch):

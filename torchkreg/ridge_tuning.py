@@ -29,7 +29,7 @@ WALK_ROWS = 2**17  # Past here only the penalty is chosen again.
 PATCHES = 4
 LEAST_PENALTY = 1e-12  # Of the total weight. Under this, rounding would decide the fit.
 ROUGH = 1e-3  # The tolerance that is enough to compare candidates.
-CG_ITERATIONS = 60  # A candidate that needs more is passed over, so that the final solve converges.
+CG_ITERATIONS = 100  # A candidate that needs more is passed over, so that the final solve converges.
 CLEARLY = 1.1  # A loss this many times another is clearly worse.
 OCTAVE = math.log(2)
 

@@ -49,6 +49,15 @@ def test_no_query_sees_its_own_group(intercept, validate):
         )
 
 
+@pytest.mark.parametrize("kernel", ["gaussian", "laplace", "matern32"])
+@pytest.mark.parametrize("gap", [0, 1e6])
+def test_far_apart_clusters_and_queries_shared_by_the_episodes(kernel, gap):
+    query, x, y = episodes()
+    query, x[:, 6:] = query[0] + gap, x[:, 6:] + gap
+    expected = [dense.predict(query, x[k], y[k], 2, 0.1, kernel=kernel) for k in range(3)]
+    close(KernelRidge(bandwidth=2, penalty=0.1, kernel=kernel)(query, x, y), torch.stack(expected))
+
+
 def test_a_query_whose_group_is_the_whole_support():
     query, x, y = (t[0] for t in episodes(m=2))
     model, groups = KernelRidge(bandwidth=2, penalty=0.1), {"groups": [7] * 12, "query_groups": [1, 7]}

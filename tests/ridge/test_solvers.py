@@ -5,7 +5,7 @@ from tests.ridge import dense
 from tests.ridge.dense import close, sample
 from torchkreg.errors import ConvergenceError
 from torchkreg.ridge import KernelRidge
-from torchkreg.solvers import choice, memory
+from torchkreg.solvers import KernelOperator, choice, cholesky, memory
 from torchkreg.solvers.conjugate_gradients import folds
 
 ACCURACY = {"exact": 1e-10, "low_rank": 1e-7, "cg": 2e-5, "nystrom": 1e-3}
@@ -115,6 +115,29 @@ def test_gradients_match_those_of_the_definition(solver, intercept, job):
     direction = torch.randn_like(got)
     for a, b in zip(*(torch.autograd.grad(f, leaves, direction) for f in (got, expected)), strict=True):
         close(a, b, 300 * ACCURACY[solver])
+
+
+@pytest.mark.parametrize(
+    ("penalty", "columns", "condition", "dtype"),
+    [
+        (0.1, 2, 2e5, torch.float32),
+        (0.1, 20, 2e5, torch.float64),
+        (1e-5, 2, 2e5, torch.float64),
+        (1e-6, 2, 1e99, torch.float64),
+    ],
+)
+def test_a_float32_factor_is_used_only_where_refinement_makes_it_exact(
+    monkeypatch, penalty, columns, condition, dtype
+):
+    monkeypatch.setattr(cholesky, "ROUGH_ROWS", 1)
+    monkeypatch.setattr(cholesky, "ROUGH_CONDITION", condition)
+    x, y = sample(600, 3, columns)
+    y[:, 0] = 0
+    operator = KernelOperator(x, x.new_tensor(2), KernelRidge().kernel)
+    inverse = cholesky.Cholesky(operator, x.new_full((600,), penalty))
+    alpha = inverse(y)
+    assert inverse.factor.dtype == dtype
+    close(dense.gram(x, x, 2) @ alpha + penalty * alpha, y, 1e-12 / penalty)
 
 
 def test_conjugate_gradients_report_the_true_residual():

@@ -43,13 +43,13 @@ def choose(problem: Problem, penalty: float, name: str | None = None, tuning: bo
     if n > sizes.cg:
         return Nystrom(problem, penalty)
     if n > sizes.low_rank:
-        nystrom = Nystrom(problem, penalty, patience=1 / 2)
+        nystrom = Nystrom(problem, penalty, patience=1 / 4)
         return nystrom if nystrom.converged else ConjugateGradients(problem, penalty)
     dense = n <= sizes.exact // (2 if tuning else 1)
     dense = dense and 8 * exact.GRAPH_MATRICES * n * n <= memory.capacity(problem.device) / 2
     limit = problem.limits.max_rank or min(DEFAULT_RANK, largest_rank(n, problem.device))
     limit, goal = min(limit, n // (2 if tuning else 3)), problem.limits.tolerance * penalty
-    factor = pivoted_cholesky(problem.operator, problem.weights, goal, limit, 1 / 8 if dense else 1 / 2)
+    factor = pivoted_cholesky(problem.operator, problem.weights, goal, limit, 1 / 8 if dense else 1 / 4)
     # A penalty so small that rounding stops the factor short of the goal is the exact solver's, if it fits.
     if factor.converged and (factor.error <= goal or tuning or not dense):
         return LowRank(problem, penalty, factor)

@@ -1,5 +1,6 @@
 """The solver for full rank beyond memory: conjugate gradients on the reduction."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -27,7 +28,7 @@ FOLDS = 10
 HELD_OUT_FOLDS = 5  # A sweep scores one of this many.
 FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The default preconditioner's largest size.
 RANK_PER_ROOT = 8  # At this rank over √n, making the preconditioner costs about as much as iterating.
-PENALTIES_AT_ONCE = 16
+PENALTIES_AT_ONCE, BAND = 16, 20
 
 
 def largest_rank(rows: int, device: torch.device) -> int:
@@ -58,21 +59,17 @@ class ConjugateGradients(Solver):
 
     @cached_property
     def factor(self) -> Factor:
-        return self._factor(1)
-
-    def _factor(self, systems: int) -> Factor:
-        """A preconditioner costs n · rank² for each system, so several are best served by a smaller one."""
-        if self._given is not None:
-            return self._given
-        problem = self.problem
+        problem, given = self.problem, self._given
         n = int(problem.operator.total(problem.weights.new_tensor(len(problem))))
-        balanced = int(RANK_PER_ROOT * (n / (0.6 + 0.4 * systems)) ** 0.5)
+        balanced = int(RANK_PER_ROOT * n**0.5)
         rank = problem.limits.max_rank or max(16, min(largest_rank(n, problem.device), balanced))
+        if given is not None and (given.converged or len(given.rows) >= rank):
+            return given
         return pivoted_cholesky(problem.operator, problem.weights, self.penalty, min(n, rank))
 
     @cached_property
     def _system(self) -> Systems:
-        return Systems(self.problem.operator, self.factor, self.problem.weights.detach()[None] / self.penalty)
+        return Systems(self.problem.operator, self.factor, self.problem.weights.detach() / self.penalty)
 
     def _inverse(self, systems: Systems, outcomes: list[Outcome]) -> Callable[[Tensor], Tensor]:
         """The bordered inverse for each of the systems. Failing to converge is an error."""
@@ -114,7 +111,9 @@ class ConjugateGradients(Solver):
         held = fold == fold.unique()[:, None]
         noise = penalty / problem.weights.masked_fill(held, LEAST_WEIGHT)
         with torch.no_grad():
-            inverse = self._inverse(Systems(operator, self._factor(len(held)), 1 / noise), [])
+            inverse = self._inverse(
+                Systems(operator, self.factor, problem.weights / penalty, absent=held), []
+            )
             coefficients = fit_rows(problem, inverse)
         coefficients = with_gradient(problem, noise, coefficients, None, inverse)
         result = torch.empty_like(problem.values)
@@ -123,7 +122,7 @@ class ConjugateGradients(Solver):
         return result
 
     def sweep(self) -> "HeldOutSweep":
-        return HeldOutSweep(self.problem, self._factor(PENALTIES_AT_ONCE // 2))
+        return HeldOutSweep(self.problem, self.factor)
 
 
 class HeldOutSweep:
@@ -138,15 +137,21 @@ class HeldOutSweep:
 
     def blocks(self, penalties: Tensor) -> Iterator[Block]:
         problem, held = self.problem, self.held
-        parts = [self._residuals(some) for some in penalties.split(PENALTIES_AT_ONCE)]
+        # Increasing penalties share a preconditioner for as long as they stay near one another.
+        bands = ((penalties / penalties[0]).log() / math.log(BAND)).floor().unique(return_counts=True)[1]
+        parts = [
+            self._residuals(some)
+            for band in penalties.split(bands.tolist())
+            for some in band.split(PENALTIES_AT_ONCE)
+        ]
         residuals, rows = torch.cat(parts), torch.arange(len(problem), device=problem.device)
         yield Block(rows[~held], residuals[:, ~held], None)
         yield Block(rows[held], None, residuals[:, held])
 
     def _residuals(self, penalties: Tensor) -> Tensor:
         problem, operator, kept = self.problem, self.problem.operator, ~self.held
-        weights = problem.weights.masked_fill(self.held, LEAST_WEIGHT)
-        systems = Systems(operator, self.factor, weights / penalties[:, None])
+        weights, middle = problem.weights.masked_fill(self.held, LEAST_WEIGHT), penalties.log().mean().exp()
+        systems = Systems(operator, self.factor, weights / middle, middle / penalties)
         signs = torch.randint(2, (len(problem), 1), generator=torch.Generator().manual_seed(0), device="cpu")
         probe = (2 * signs.to(problem.device) - 1) * (kept / problem.weights.sqrt())[:, None]
 

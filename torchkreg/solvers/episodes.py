@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from torchkreg import checks
-from torchkreg.kernels import Kernel, gaussian
+from torchkreg.kernels import Kernel
 from torchkreg.progress import progress
 from torchkreg.reduction import Support
-from torchkreg.reduction.torch_loop import EXPANSION_LIMIT
-from torchkreg.reduction.torch_loop import _log_profile as log_profile
 from torchkreg.solvers import exact
-from torchkreg.solvers.operator import from_logs, matrix
+from torchkreg.solvers.episode_matrices import kernel_matrices
 from torchkreg.solvers.problem import (
     LEAST_WEIGHT,
     Problem,
@@ -33,41 +31,6 @@ def positive_weights(support: Support) -> Tensor:
     return support.weights.double().clamp_min(LEAST_WEIGHT)
 
 
-def _matrices(query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel, wait: bool) -> list[Tensor]:
-    """K among the points and from the queries, in the fewest passes over their coordinates."""
-    readable = (wait or points.is_cpu) and is_concrete()
-    # Unchecked, the float64 expansion is still finer than wide float32 points can resolve.
-    if kernel.max_slope < math.inf and (
-        readable or (points.dtype != torch.float64 and points.shape[-1] > 16)
-    ):
-        centre = points.detach()[..., :1, :].double()
-        near, far = (_centred(rows, centre) for rows in (points, query))
-        products = near @ near.mT
-        norms, scale = products.diagonal(0, -2, -1)[..., None, :], bandwidth**-2
-        if (
-            not readable
-            or 0 < (norms.max() * scale).item() * kernel.max_slope <= EXPANSION_LIMIT[torch.float64]
-        ):
-            among = (norms + norms.mT).sub_(products, alpha=2)
-            across = (norms + _squared_norms(far)).sub_(far @ near.mT, alpha=2)
-            if kernel.log_profile is gaussian:  # It is linear, which saves a pass and a temporary.
-                return [from_logs(squared.mul_(gaussian(scale))) for squared in (among, across)]
-            return [from_logs(log_profile(kernel, squared * scale)) for squared in (among, across)]
-    return [matrix(rows.double(), points, bandwidth, kernel, wait) for rows in (points, query)]
-
-
-def _centred(rows: Tensor, centre: Tensor) -> Tensor:
-    if is_concrete() and rows.dtype != torch.float64 and rows.shape[:-2] == centre.shape[:-2]:
-        return rows.double().sub_(centre)
-    return rows - centre
-
-
-def _squared_norms(rows: Tensor) -> Tensor:
-    if rows.requires_grad or not is_concrete():  # A norm has no second derivative at 0.
-        return rows.square().sum(-1, keepdim=True)
-    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square()
-
-
 def predict(
     query: Tensor,
     support: Support,
@@ -83,7 +46,7 @@ def predict(
     if is_concrete():
         matrices = exact.GRAPH_MATRICES if torch.is_grad_enabled() else exact.SWEEP_MATRICES
         exact.require_room(points.shape[-2], matrices * math.prod(points.shape[:-2]), points.device)
-    among, across = _matrices(query, support.points, bandwidth, kernel, validate)
+    among, across = kernel_matrices(query, support.points, bandwidth, kernel, validate)
     dense = exact.Dense(among + torch.diag_embed(penalty / weights), validate)
     origin: Tensor | float = 0.0
     if intercept:

@@ -7,33 +7,19 @@ import torch
 from torch import Tensor
 
 from torchkreg.solvers import memory
+from torchkreg.solvers.cholesky import Cholesky, require_definite, substitute
 from torchkreg.solvers.implicit import implicit
 from torchkreg.solvers.operator import fill, matrix
 from torchkreg.solvers.problem import Problem, Report, Solution, Solver, as_load, bordered, fit_rows
 from torchkreg.solvers.spectrum import Spectrum
 from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
 
-PANEL = 256  # Columns factored at a time.
 SOLVE_MATRICES, SWEEP_MATRICES, GRAPH_MATRICES = 1, 5, 10  # How many n × n matrices each job holds.
 
 
 def require_room(rows: int, matrices: int, device: torch.device) -> None:
     advice = "leave solver as None, or use 'low_rank', 'cg' or 'nystrom' on a fitted support"
     memory.require(matrices * rows**2, device, f"the exact solver on {rows:,} rows", advice)
-
-
-def _require_definite(failed: Tensor) -> None:
-    if failed.any():
-        raise torch.linalg.LinAlgError(
-            "the kernel matrix plus the penalty is not positive definite in float64: the penalty is too "
-            "small for points this close together, or the kernel is not positive definite. Raise the penalty"
-        )
-
-
-def _substitute(factor: Tensor, load: Tensor) -> Tensor:
-    """Unlike `cholesky_solve`, this neither copies the factor nor waits for a GPU."""
-    half = torch.linalg.solve_triangular(factor, load, upper=False)
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
 
 class Dense:
@@ -47,14 +33,14 @@ class Dense:
         self.system, self.traced = system, not is_concrete() or in_forward_mode()
         self.factor, failed = torch.linalg.cholesky_ex(system if self.traced else system.detach())
         if validate:
-            _require_definite(failed)
+            require_definite(failed)
         else:
             self.factor = self.factor + torch.where(failed > 0, torch.nan, 0.0)[..., None, None]
 
     def __call__(self, load: Tensor) -> Tensor:
         if self.traced:
-            return _substitute(self.factor, load)
-        return self._attach(_substitute(self.factor, load.detach()), load)
+            return substitute(self.factor, load)
+        return self._attach(substitute(self.factor, load.detach()), load)
 
     def inverse(self) -> Tensor:
         identity = torch.eye(self.system.shape[-1], dtype=torch.float64, device=self.system.device)
@@ -65,7 +51,7 @@ class Dense:
     def _attach(self, solution: Tensor, load: Tensor) -> Tensor:
         factor = self.factor
         return implicit(
-            solution, lambda g: _substitute(factor, g), lambda z, b, a: b - a @ z, load, self.system
+            solution, lambda g: substitute(factor, g), lambda z, b, a: b - a @ z, load, self.system
         )
 
 
@@ -109,27 +95,13 @@ class Exact(Solver):
     name, leave_one_out = "exact", "exact"
 
     @cached_property
-    def factor(self) -> Tensor:
-        """In the lower triangle. Each panel of the kernel matrix is made as it is needed, in place."""
-        operator, n, device = self.problem.operator, len(self.problem), self.problem.device
-        require_room(n, SOLVE_MATRICES, device)
-        points, noise = operator.points.detach(), self.penalty / self.problem.weights.detach()
-        upper = memory.empty(n, n, device)
-        for start in range(0, n, PANEL):
-            stop = min(n, start + PANEL)
-            panel, done = upper[start:stop, start:], upper[:start, start:]
-            fill(panel, points[start:stop], points[start:], operator.bandwidth, operator.kernel)
-            panel.diagonal().add_(noise[start:stop])
-            panel.addmm_(done[:, : len(panel)].mT, done, alpha=-1)
-            corner, failed = torch.linalg.cholesky_ex(panel[:, : len(panel)])
-            _require_definite(failed)
-            panel[:, : len(panel)] = corner.mT
-            rest = panel[:, len(panel) :]
-            rest.copy_(torch.linalg.solve_triangular(corner, rest, upper=False))
-        return upper.mT
+    def cholesky(self) -> Cholesky:
+        problem = self.problem
+        require_room(len(problem), SOLVE_MATRICES, problem.device)
+        return Cholesky(problem.operator, self.penalty / problem.weights.detach())
 
     def inverse(self, load: Tensor) -> Tensor:
-        return bordered(lambda top: _substitute(self.factor, top), load, self.problem.intercept)
+        return bordered(self.cholesky, load, self.problem.intercept)
 
     def solve(self) -> Solution:
         return Solution(

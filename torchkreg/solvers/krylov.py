@@ -9,7 +9,7 @@ from torchkreg.progress import progress
 from torchkreg.solvers.features import gram
 from torchkreg.solvers.operator import KernelOperator, across
 from torchkreg.solvers.pivoting import Factor
-from torchkreg.solvers.problem import Limits
+from torchkreg.solvers.problem import LEAST_WEIGHT, Limits
 
 CHECK_EVERY = 1e-3  # The true residual is taken each time the running one has fallen by this factor.
 POLISH = 1e-5  # Of the tolerance. With a factor within it, this costs one more pass.
@@ -27,29 +27,54 @@ class Outcome(NamedTuple):
 
 
 class Systems:
-    """B systems K + diag(1 / precision) for `precisions` (B, n) = w / λ. They share every pass over K.
+    """B systems K + diag(1 / (scale · precision)) that share every pass over K. `precision` (n,) is w / λ.
 
-    Each is solved as I + S K S with S = √precision, which lets a weight vanish. The preconditioner
-    replaces K by the factor's F′F plus the diagonal that it misses.
+    `scales` (B,) should lie near 1, and `absent` (B, n) takes rows out. Each system is solved as I + S K S,
+    with S² its precision, which lets a weight vanish. The preconditioner replaces K by the factor's F′F
+    plus the diagonal that it misses.
     """
 
-    def __init__(self, operator: KernelOperator, factor: Factor, precisions: Tensor) -> None:
-        self.operator, self.factor, self.root = operator, factor.rows, precisions.sqrt()[..., None]
-        self.diagonal = 1 + (precisions * factor.remainder)[..., None]
+    def __init__(
+        self,
+        operator: KernelOperator,
+        factor: Factor,
+        precision: Tensor,
+        scales: Tensor | None = None,
+        absent: Tensor | None = None,
+    ) -> None:
+        self.operator, self.factor = operator, factor.rows
+        diagonal = 1 + precision * factor.remainder
+        spread = (precision / diagonal).sqrt()
+        cores = self._gram(torch.arange(len(precision), device=precision.device), spread)[None]
+        precisions, diagonals = precision[None], diagonal[None]
+        if absent is not None:
+            cores = cores - torch.stack([self._gram(rows.nonzero()[:, 0], spread) for rows in absent])
+            precisions, diagonals = (
+                precisions.masked_fill(absent, LEAST_WEIGHT),
+                diagonals.masked_fill(absent, 1),
+            )
+        if scales is not None:
+            cores, precisions = cores * scales[:, None, None], precisions * scales[:, None]
+        self.root, self.diagonal = precisions.sqrt()[..., None], diagonals[..., None]
         self.norm = operator.total(precisions.sum(1)).view(-1, 1, 1)
         # About the norm of S (K's rounding in float32) S, which must not outweigh I.
         self.float32_error = 2e-7 * operator.total(precisions.square().sum(1)).max().sqrt().item()
-        cores = self.factor.new_zeros(len(precisions), len(self.factor), len(self.factor))
-        for core, scales in zip(cores, (self.root / self.diagonal.sqrt())[..., 0], strict=True):
-            for columns, scale in zip(self.factor.split(2048, 1), scales.split(2048), strict=True):
-                core += gram(columns * scale)
         cores = operator.total(cores)
         cores.diagonal(0, 1, 2).add_(1 + ROUNDING * self.norm[..., 0])
         self.cores = torch.linalg.cholesky(cores)
 
+    def _gram(self, rows: Tensor, spread: Tensor) -> Tensor:
+        total = self.factor.new_zeros(len(self.factor), len(self.factor))
+        for part in rows.split(2048):
+            total += gram(self.factor.index_select(1, part).mul_(spread[part]))
+        return total
+
+    def _project(self, vectors: Tensor) -> Tensor:
+        return (vectors.mT.contiguous() @ self.factor.mT).mT  # BLAS is twice as quick this way round.
+
     def _precondition(self, residual: Tensor) -> Tensor:
         scaled = residual / self.diagonal
-        inner = self.operator.total(across(self.factor.__matmul__, self.root * scaled))
+        inner = self.operator.total(across(self._project, self.root * scaled))
         inner = torch.linalg.solve_triangular(self.cores, inner, upper=False)
         inner = torch.linalg.solve_triangular(self.cores.mT, inner, upper=True)
         return scaled - self.root / self.diagonal * across(lambda v: (v.mT @ self.factor).mT, inner)

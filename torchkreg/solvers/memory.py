@@ -36,8 +36,8 @@ def require(numbers: float, device: torch.device, job: str, advice: str) -> None
         )
 
 
-def empty(rows: int, columns: int, device: torch.device) -> Tensor:
-    """An uninitialised float64 matrix. NumPy asks for huge pages, which are much quicker to touch first."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.empty((rows, columns)))
-    return torch.empty(rows, columns, dtype=torch.float64, device=device)
+def empty(rows: int, columns: int, device: torch.device, narrow: bool = False) -> Tensor:
+    """An uninitialised matrix, of float32 if `narrow` and else of float64."""
+    if device.type == "cpu":  # NumPy asks for huge pages, which are much quicker to touch first.
+        return torch.from_numpy(np.empty((rows, columns), np.float32 if narrow else np.float64))
+    return torch.empty(rows, columns, dtype=torch.float32 if narrow else torch.float64, device=device)

@@ -1,0 +1,97 @@
+"""Solve with K + diag(noise) by a Cholesky factor that is built in place, a panel of K at a time."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchkreg.solvers import memory
+from torchkreg.solvers.operator import KernelOperator, fill
+
+PANEL = 192
+ROUGH_ROWS, ROUGH_COLUMNS = 2**11, 8  # Where halving the factor's cost repays a few more substitutions.
+ROUGH_CONDITION = 2e5  # Refinement gains two digits a step or more, up to this bound on the condition.
+SETTLED = 1e-13  # The relative error at which refinement ends.
+
+
+def require_definite(failed: Tensor) -> None:
+    if failed.any():
+        raise torch.linalg.LinAlgError(
+            "the kernel matrix plus the penalty is not positive definite in float64: the penalty is too "
+            "small for points this close together, or the kernel is not positive definite. Raise the penalty"
+        )
+
+
+def substitute(factor: Tensor, load: Tensor) -> Tensor:
+    """Unlike `cholesky_solve`, this neither copies the factor nor waits for a GPU."""
+    half = torch.linalg.solve_triangular(factor, load, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+
+
+class Cholesky:
+    """Applies (K + diag(`noise`))⁻¹ to float64 accuracy, without a graph.
+
+    A well-conditioned system is factored in float32 and refined against the float64 matrix, as in
+    LAPACK's `dsposv`. If that does not settle, it is factored again in float64.
+    """
+
+    def __init__(self, operator: KernelOperator, noise: Tensor) -> None:
+        self.operator, self.noise = operator, noise
+        self.panels: list[Tensor] = []
+        self.rough = noise.is_cpu and len(noise) >= ROUGH_ROWS
+        self.rough = self.rough and bool((1 / noise).sum() <= ROUGH_CONDITION and noise.max() < 1e20)
+
+    def __call__(self, load: Tensor) -> Tensor:
+        if self.rough and load.shape[1] <= ROUGH_COLUMNS and (solution := self._refined(load)) is not None:
+            return solution
+        if self.rough:
+            self.rough, self.panels = False, []
+            vars(self).pop("factor", None)
+        return substitute(self.factor, load)
+
+    @cached_property
+    def factor(self) -> Tensor:
+        """In the lower triangle. The rest is never written."""
+        operator, n, device = self.operator, len(self.noise), self.noise.device
+        points, upper = operator.points.detach(), memory.empty(n, n, device, self.rough)
+        for start in range(0, n, PANEL):
+            rows = slice(start, start + PANEL)
+            panel, done = upper[rows, start:], upper[:start, start:]
+            wide = memory.empty(len(panel), n - start, device) if self.rough else panel
+            fill(wide, points[rows], points[start:], operator.bandwidth, operator.kernel)
+            wide.diagonal().add_(self.noise[rows])
+            if self.rough:
+                self.panels.append(wide)
+                panel.copy_(wide).clamp_min_(1e-12)  # Products of smaller entries would be denormal.
+            panel.addmm_(done[:, : len(panel)].mT, done, alpha=-1)
+            corner, failed = torch.linalg.cholesky_ex(panel[:, : len(panel)])
+            if not self.rough:
+                require_definite(failed)
+            panel[:, : len(panel)] = corner.mT
+            rest = panel[:, len(panel) :]
+            torch.linalg.solve_triangular(corner, rest, upper=False, out=rest)
+        return upper.mT
+
+    def _refined(self, load: Tensor) -> Tensor | None:
+        solution, residual, previous = torch.zeros_like(load), load, 1.0
+        for turn in range(12):
+            size = residual.norm(dim=0).clamp_min(1e-300)
+            step = substitute(self.factor, (residual / size).float()) * size
+            solution += step
+            change = (step.norm(dim=0) / solution.norm(dim=0).clamp_min(1e-300)).max().item()
+            # Errors shrink by a constant factor, which foretells the next step.
+            if change**2 <= SETTLED * previous:
+                return solution
+            if turn and not change < previous / 4:
+                break
+            residual, previous = load - self._product(solution), change
+        return None
+
+    def _product(self, vectors: Tensor) -> Tensor:
+        rows = vectors.mT.contiguous()
+        result = torch.zeros_like(rows)
+        for start, panel in zip(range(0, len(vectors), PANEL), self.panels, strict=True):
+            stop = start + len(panel)
+            result[:, start:stop].addmm_(rows[:, start:], panel.mT)
+            result[:, stop:].addmm_(rows[:, start:stop], panel[:, len(panel) :])
+        return result.mT

@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test lint notebooks package bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -19,6 +19,9 @@ test: $(VENV)/installed
 
 notebooks: $(VENV)/installed
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb
+
+package: $(VENV)/installed
+	.ci/package $(abspath $(BIN))/python '$(TORCH)'
 
 bench: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -21,10 +21,8 @@ from lightning_tasks.predictions import PredictionWriter
 from lightning_tasks.task import KernelTask
 from torchkreg.errors import ConvergenceError
 
-DEFAULT_STEPS, DEFAULT_EPOCHS = (
-    1000,
-    100,
-)  # With no limit given, training ends with the epoch that reaches either.
+# With no limit given, training ends with the epoch that reaches either.
+DEFAULT_STEPS, DEFAULT_EPOCHS = 1000, 100
 
 # Lightning's warnings about things that these commands do on purpose.
 _IRRELEVANT = (

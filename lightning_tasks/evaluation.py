@@ -68,9 +68,8 @@ class EvaluatedModule(LayerModule):
     def _log_scores(self) -> None:
         stage = "test" if self.trainer.testing else "val"
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", ".*was called before the ``update``"
-            )  # A rank may have no rows.
+            # A rank may have no rows.
+            warnings.filterwarnings("ignore", ".*was called before the ``update``")
             scores = {f"{stage}_{name}": metric.compute() for name, metric in self._scores.items()}
         del self._scores
         self.log_dict(scores, prog_bar=True, sync_dist=True)

@@ -19,10 +19,8 @@ class RegressionTask(KernelTask):
     def checked_targets(self, y: Tensor, name: str) -> Tensor:
         if (output := self.layer.output) is None:
             return y
-        points = (
-            y.unsqueeze(-1) if y.ndim == 1 else y
-        )  # One column, such as an angle, is a point of shape (1,).
-        return output.check(points.to(checks.precision(y)), name)
+        points = y.unsqueeze(-1) if y.ndim == 1 else y
+        return output.check(points.to(checks.precision(y)), name).reshape(y.shape)
 
     def _metrics(self) -> dict[str, Metric]:
         # In flat space too, since R2Score cancels at large offsets and takes small targets for constant.

@@ -149,9 +149,8 @@ class KernelTask(EvaluatedModule):
         """The same sample on any number of ranks, or this rank's part of it."""
         layer, first = self.layer, 0
         if isinstance(layer, ShardedLayer):
-            rows = self._rows.sample(
-                max(self.support_size, 4 * layer.shards.size), seed
-            )  # None goes without.
+            # Enough rows that no rank goes without.
+            rows = self._rows.sample(max(self.support_size, 4 * layer.shards.size), seed)
             rows, _ = rows_by_rank(rows, layer.shard_rows, layer.shards)
             first = layer.shards.start(layer.shard_rows)
         else:

@@ -280,3 +280,13 @@ def test_cuda_agrees_with_the_cpu(make):
     model = make().fit(x, y)
     expected = width(model, x)
     torch.testing.assert_close(width(model.cuda(), x).cpu(), expected, rtol=1e-4, atol=0)
+
+
+def test_a_network_that_may_have_seen_the_support_needs_validation():
+    x, y = torch.randn(200, 10), torch.randn(200)
+    model = tk.ExtrinsicSmoother(torch.nn.Linear(10, 8)).fit(x[:100], y[:100])
+    with pytest.raises(ValueError, match="88 trainable parameters"):
+        tk.Conformal(model)
+    assert tk.Conformal(model, validation=(x[100:], y[100:])).interval(x).lower.shape == (200,)
+    model.embedding.requires_grad_(False)
+    assert tk.Conformal(model).interval(x).lower.shape == (200,)

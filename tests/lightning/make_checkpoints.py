@@ -21,9 +21,8 @@ def main():
     for name in NAMES:
         if (path := FOLDER / f"{name}.ckpt").exists():
             continue
-        options = (
-            {"penalty": 0.1} if name in ("ridge", "discriminant") else {}
-        )  # So that rounding moves little.
+        # A firm penalty, so that rounding moves little.
+        options = {"penalty": 0.1} if name in ("ridge", "discriminant") else {}
         task, trainer = cases.task(name, cases.network(torch.float32), **options), cases.trainer(max_epochs=2)
         trainer.fit(task, KernelDataModule(cases.data(name, 24, dtype=torch.float32)))
         trainer.save_checkpoint(path)

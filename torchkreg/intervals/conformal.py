@@ -14,6 +14,8 @@ from torchkreg.held_out import held_out
 from torchkreg.intervals.quantile import RankedScores
 from torchkreg.intervals.scale import ErrorScale
 from torchkreg.layer import KernelLayer
+from torchkreg.learning.learn import FEW_PARAMETERS, ROWS_PER_PARAMETER
+from torchkreg.learning.parameters import trainable
 from torchkreg.nearness import Nearness, embedded, stored_support
 
 
@@ -55,7 +57,9 @@ class Conformal:
         stored_support(model)
         self.model = model
         self.validation: Any = None
-        if validation is not None:
+        if validation is None:
+            _require_honest_errors(model)
+        else:
             held_out(model, validation)
             self.validation = tuple(
                 p.detach().clone() if isinstance(p, Tensor) else deepcopy(p) for p in validation
@@ -153,6 +157,16 @@ class Conformal:
     def _describe_model(self) -> tuple[Fingerprint, dict[str, Any]]:
         probe = self.model(self.model.support_inputs[:PROBE_ROWS])  # First, since ridge may solve again here.
         return Fingerprint((), self.model, lambda: probe), self.model._settings()
+
+
+def _require_honest_errors(model: KernelLayer) -> None:
+    count = 0 if model.embedding is None else sum(p.numel() for p in trainable(model.embedding))
+    if count > FEW_PARAMETERS and count * ROWS_PER_PARAMETER > len(model.support_inputs):
+        raise ValueError(
+            f"the embedding has {count} trainable parameters. If it was trained on these rows, their "
+            "leave-one-out errors are too small: pass validation=(x, y). If it never saw them, say so "
+            "with model.embedding.requires_grad_(False)"
+        )
 
 
 def _differences(a: Tensor, b: Tensor) -> Tensor:

@@ -73,9 +73,8 @@ def average(
     """The mean (m, C) and float64 log mass (m,), as `Support.average` gives them."""
     gaussian, narrower = KERNELS["gaussian"], bandwidth / math.sqrt(2)
     origin = support.values.detach().amin(0).clamp_min(0) + support.values.detach().amax(0).clamp_max(0)
-    shifted = support.with_values(
-        support.values - origin
-    )  # Rounding at the nodes then scales with the range.
+    # Rounding at the nodes then scales with the range.
+    shifted = support.with_values(support.values - origin)
     node_means, node_log_mass = shifted.direct_average(mesh.nodes, narrower, gaussian, None)
     peak = node_log_mass.detach().max()
     coarse = support.elsewhere(mesh.nodes, node_means, (node_log_mass - peak).clamp_min(-200).exp())

@@ -70,17 +70,16 @@ class KernelRidgeDiscriminant(KernelRidge):
         self, query: Any, x: Any = None, y: Any = None, *, sample_weight: Any = None, **groups: Any
     ) -> Tensor:
         """The differentiable surface at `query`. With `x` and labels `y` (..., n), they are the support."""
-        if x is not None and y is not None:
-            y = as_labels(y, validate=self._checks_values)
-            labels = self.labels
-            if labels is None or (
-                self._checks_values
-                and not self.declares_classes
-                and (labels.encode(y, validate=False) < 0).any()
-            ):
-                labels = Labels.of(y)  # An episode with classes of its own.
-            y, sample_weight = self._coded(labels, y, sample_weight)
-        return super().forward(query, x, y, sample_weight=sample_weight, **groups)
+        if x is None or y is None:
+            return super().forward(query, x, y, sample_weight=sample_weight, **groups)
+        y, labels = as_labels(y, validate=self._checks_values), self.labels
+        may_differ = self._checks_values and not self.declares_classes
+        if labels is None or (may_differ and (labels.encode(y, validate=False) < 0).any()):
+            labels = Labels.of(y)  # An episode with classes of its own.
+        codes, sample_weight = self._coded(labels, y, sample_weight)
+        codes = codes.unsqueeze(-1) if len(labels) == 2 else codes
+        surface = super().forward(query, x, codes, sample_weight=sample_weight, **groups)
+        return surface.squeeze(-1) if len(labels) == 2 else surface
 
     def encode(self, y: Any) -> Tensor:
         """Labels (..., n) as the ±1 targets that the surface fits, for `errors`."""
@@ -135,6 +134,10 @@ class KernelRidgeDiscriminant(KernelRidge):
         self.labels = self.labels if self.declares_classes else found
         self.solved = {}  # The groups, which the coefficients ignore, change the calibration.
         super()._store(x, *self._coded(self._known_labels(), y, sample_weight), groups)
+
+    def _leading(self, x: Tensor, y: Tensor) -> int:
+        """There is one label for each row, and `forward` has given its codes one more dimension."""
+        return min(x.ndim, y.ndim) - 1
 
     def _tune(self) -> None:
         super()._tune()

@@ -41,7 +41,7 @@ class KernelRidge(SolvedLayer):
     Example:
         >>> model = KernelRidge(beta=1, penalty=1).fit([0, 1, 2], [1, 2, 6])
         >>> model.report.solver, round(model.predict([1]).item(), 4)
-        ('exact', 2.7032)
+        ('exact', 2.6598)
     """
 
     def __init__(
@@ -156,9 +156,9 @@ class KernelRidge(SolvedLayer):
             targets = self.support_targets[kept[rows]].double()
             if self.output is None:
                 return (values - self._values(targets, 1)).square_().sum(2)
-            return self.output.squared_distance(
-                self.output.project(values, targets.shape[1:], warn=False), targets
-            )
+            targets = targets[:, None] if targets.ndim == 1 else targets
+            points = self.output.project(values, targets.shape[1:], warn=False)
+            return self.output.squared_distance(points, targets)
 
         return errors
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor, nn
 
+from torchkreg import checks
 from torchkreg.embeddings.base import evaluating
 from torchkreg.layer import KernelLayer
 from torchkreg.reduction import Support
@@ -15,7 +16,7 @@ from torchkreg.ridge_state import digest, is_traced, outside_transforms
 from torchkreg.solvers import KernelOperator, Limits, Problem, Solver, choose, episodes
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.operator import kernel_sum
-from torchkreg.solvers.problem import with_gradient
+from torchkreg.solvers.problem import LEAST_WEIGHT, with_gradient
 from torchkreg.tracing import needs_graph, without_autocast
 
 TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itself, and breaks for a larger.
@@ -24,7 +25,8 @@ TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itsel
 class SolvedLayer(KernelLayer):
     """The base of `KernelRidge`, which sets its options and chooses its penalty."""
 
-    FITTED: ClassVar[tuple[str, ...]] = (*KernelLayer.FITTED, "coefficients", "centres")
+    # `torch.export` miscounts a buffer that follows absent ones, so the coefficients come first.
+    FITTED: ClassVar[tuple[str, ...]] = ("coefficients", *KernelLayer.FITTED, "centres")
     SETTINGS: ClassVar[tuple[str, ...]] = (
         *KernelLayer.SETTINGS,
         *("has_penalty", "intercept", "solver", "tolerance", "max_rank", "max_iterations", "solved"),
@@ -74,7 +76,14 @@ class SolvedLayer(KernelLayer):
         return Problem(operator, support.values.double(), weights, groups, self.intercept, limits)
 
     def _choose(self, problem: Problem, penalty: float) -> Solver:
-        return choose(problem, penalty, self.solver)
+        checks.positive_number(problem.operator.bandwidth, "bandwidth")  # Training may have broken them.
+        return choose(problem, checks.positive_number(penalty, "penalty"), self.solver)
+
+    def _as_weights(self, weights: Any, rows: torch.Size, device: torch.device) -> Tensor | None:
+        weights = super()._as_weights(weights, rows, device)
+        if weights is not None and self._checks_values and (weights.amax(-1) < LEAST_WEIGHT**0.5).any():
+            raise ValueError(f"sample_weight is under {LEAST_WEIGHT**0.5:.0e} in every row; scale it up")
+        return weights
 
     def _refresh(self, support: Support) -> None:
         """Solve again unless the coefficients are provably those of this support and these settings."""

@@ -71,6 +71,11 @@ def test_the_surface_is_ridge_on_signs(classes):
     close(model.fit(x, y)(x), expected)
 
 
+def test_the_labels_tell_rows_from_inputs_of_any_shape():
+    x, y, model = torch.randn(30, 3, 3), torch.arange(30) % 3, Discriminant(bandwidth=3, penalty=0.1)
+    close(model(x[:4], x, y), model(x[:4].flatten(1), x.flatten(1), y))
+
+
 def test_a_passed_support_keeps_the_models_columns_unless_it_has_classes_of_its_own():
     x, y = blobs(3)
     model = Discriminant(bandwidth=1, penalty=0.1).fit(x, y)

@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.ridge import dense
 from tests.ridge.dense import close, sample
-from torchkreg import Kernel
+from torchkreg import ConvergenceError, Kernel
 from torchkreg.embeddings import Scale
 from torchkreg.ridge import KernelRidge
 from torchkreg.solvers import SOLVERS
@@ -103,6 +103,27 @@ def test_calls_that_lack_something():
         with pytest.raises(ValueError, match="at least two rows, in different groups"):
             KernelRidge().fit(x, y, **options)
     close(KernelRidge(bandwidth=1, penalty=1).fit(x[:1], y[:1]).predict(x), y[:1].expand(5, 2))
+
+
+@each_solver
+@pytest.mark.parametrize("name", ["bandwidth", "penalty"])
+def test_a_parameter_that_training_broke_is_named(solver, name):
+    model, x, _ = fitted(solver=solver)
+    getattr(model, f"log_{name}").data.fill_(torch.nan)
+    with pytest.raises(ValueError, match=f"{name} must be positive and finite"):
+        model.predict(x)
+
+
+@pytest.mark.parametrize("solver", ["low_rank", "cg", "nystrom"])
+def test_a_kernel_that_gives_nan_is_an_error(solver):
+    kernel = Kernel("broken", lambda s: (1 - s).log(), positive_definite=True)
+    with pytest.raises((torch.linalg.LinAlgError, ConvergenceError)):
+        fitted(kernel=kernel, solver=solver)
+
+
+def test_weights_too_small_to_tell_from_zero_are_refused():
+    with pytest.raises(ValueError, match="scale it up"):
+        KernelRidge().fit(*sample(9), sample_weight=np.full(9, 1e-70))
 
 
 def test_shapes_and_precision():
@@ -228,6 +249,11 @@ def test_a_compiled_model_is_never_stale(n):
     close(compiled(x[:4]), model.predict(x[:4]))
     model.penalty = 3
     close(compiled(x[:4]), model.predict(x[:4]))
+
+
+def test_export():
+    model, x, _ = fitted()
+    close(torch.export.export(model, (x[:3],)).module()(x[3:6]), model.predict(x[3:6]))
 
 
 def test_outputs_lie_on_the_manifold_and_are_tuned_by_its_error():

@@ -38,8 +38,8 @@ def pivoted_cholesky(
         "lower max_rank, or use 'nystrom'",
     )
     factor, rank = memory.empty(max_rank, n, device), 0
-    peak = kernel.log_profile(weights.new_zeros(())).exp()
-    remainder, pivots = peak.repeat(n), [torch.zeros(0, dtype=torch.int64, device=device)]
+    peak = kernel.log_profile(weights.new_zeros(())).exp().item()
+    remainder, pivots = weights.new_full((n,), peak), [torch.zeros(0, dtype=torch.int64, device=device)]
     error = start = operator.total(weights @ remainder).item()
     goal, generator = max(goal, ROUNDING * start), torch.Generator(device).manual_seed(0)
     while error > goal and rank < max_rank:
@@ -55,8 +55,9 @@ def pivoted_cholesky(
         if (largest := block.diagonal().max()) <= ROUNDING / 2 * peak:
             goal = error
             break
-        corner, order, count, _ = dpstrf(block, max(SPAN * largest, ROUNDING / 4 * peak.item()), lower=True)
-        count = min(count, max_rank - rank)
+        corner, order, count, _ = dpstrf(block, max(SPAN * largest, ROUNDING / 4 * peak), lower=True)
+        if not (count := min(count, max_rank - rank)):
+            raise torch.linalg.LinAlgError("the kernel matrix holds NaN, or is not positive definite")
         taken = torch.from_numpy(order[:count] - 1).to(device, torch.int64)
         new = operator.columns(where[taken], factor[rank : rank + count])
         new.addmm_(known[taken], factor[:rank], alpha=-1)

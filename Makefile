@@ -15,7 +15,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -m torchkreg.demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 notebooks: $(VENV)/installed
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb

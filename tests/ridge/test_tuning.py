@@ -6,8 +6,9 @@ import torch
 from tests.ridge import dense
 from tests.ridge.dense import sample
 from tests.shared_data import held_out_predictions, load
-from torchkreg import KernelRidge, KernelRidgeDiscriminant, RateRule, embeddings, manifolds, ridge_tuning
+from torchkreg import KernelRidge, KernelRidgeDiscriminant, RateRule, embeddings, manifolds
 from torchkreg.datasets import holder_regression, two_class_mixture
+from torchkreg.ridge import tuning as ridge_tuning
 from torchkreg.solvers import choice
 
 

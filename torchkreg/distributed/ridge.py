@@ -14,7 +14,7 @@ from torchkreg.labels import Labels, as_labels
 from torchkreg.layer import KernelLayer
 from torchkreg.reduction import Support
 from torchkreg.ridge import KernelRidge
-from torchkreg.ridge_state import digest
+from torchkreg.ridge.state import digest
 from torchkreg.solvers import KernelOperator, Problem, Solver
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients

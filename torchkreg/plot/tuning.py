@@ -8,7 +8,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from torchkreg.plot.common import ACCENT, MAIN, array, axes
 from torchkreg.ridge import KernelRidge
-from torchkreg.ridge_path import HORI_COUNT, HORI_STEP
+from torchkreg.ridge.path import HORI_COUNT, HORI_STEP
 from torchkreg.selection import Table
 from torchkreg.smoother import ExtrinsicSmoother
 

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkreg import ridge_penalties, search
+from torchkreg import search
 from torchkreg.bandwidths import log_grid
 from torchkreg.errors import ConvergenceError
 from torchkreg.progress import progress
-from torchkreg.ridge_path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
+from torchkreg.ridge.path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
+from torchkreg.ridge.penalties import Scores, scan, walk
 from torchkreg.solvers import Problem, Solver, choose
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.nystrom import shuffled
@@ -169,14 +170,14 @@ class Sample:
         while True:
             solver = self._solver(problem, least)
             if solver.name == "cg":
-                return ridge_penalties.walk(self._scores(solver), guess or least, floor, ceiling)
+                return walk(self._scores(solver), guess or least, floor, ceiling)
             passes = 1 if solver.name == "nystrom" else 2  # It streams all its rows for each.
-            penalty, loss = ridge_penalties.scan(self._scores(solver), least, ceiling, passes)
+            penalty, loss = scan(self._scores(solver), least, ceiling, passes)
             if penalty > 1.01 * least or least == floor:
                 return penalty, loss
             least = max(floor, least / 1e3)
 
-    def _scores(self, solver: Solver) -> ridge_penalties.Scores:
+    def _scores(self, solver: Solver) -> Scores:
         sweep, column = solver.sweep(), int(self.tuner.rule == "gcv")
 
         def scores(penalties: Tensor) -> Tensor:

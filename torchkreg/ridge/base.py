@@ -12,7 +12,7 @@ from torchkreg import checks
 from torchkreg.embeddings.base import evaluating
 from torchkreg.layer import KernelLayer
 from torchkreg.reduction import Support
-from torchkreg.ridge_state import digest, is_traced, outside_transforms
+from torchkreg.ridge.state import digest, is_traced, outside_transforms
 from torchkreg.solvers import KernelOperator, Limits, Problem, Solver, choose, episodes
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.operator import kernel_sum

@@ -7,14 +7,14 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks, ridge_path
+from torchkreg import checks
 from torchkreg.bandwidths import RateRule
 from torchkreg.embeddings.base import evaluating
 from torchkreg.kernels import KERNELS, KernelLike
-from torchkreg.ridge_base import SolvedLayer
-from torchkreg.ridge_path import Errors, PenaltyPath
-from torchkreg.ridge_state import is_traced
-from torchkreg.ridge_tuning import Tuner
+from torchkreg.ridge.base import SolvedLayer
+from torchkreg.ridge.path import Errors, PenaltyPath, path
+from torchkreg.ridge.state import is_traced
+from torchkreg.ridge.tuning import Tuner
 from torchkreg.solvers import SOLVERS, Limits, Problem, Report
 from torchkreg.solvers.exact import Exact
 from torchkreg.tracing import without_autocast
@@ -140,7 +140,7 @@ class KernelRidge(SolvedLayer):
             problem = self._problem(self._stored_support(), self.support_groups)
             _require_two_groups(problem)
             rows = problem.present()
-            return ridge_path.path(self._choose(problem.take(rows), least), penalties, self._errors(rows))
+            return path(self._choose(problem.take(rows), least), penalties, self._errors(rows))
 
     def extra_repr(self) -> str:
         penalty = f"{self.penalty:.4g}" if self.has_penalty else None

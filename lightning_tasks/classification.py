@@ -60,9 +60,8 @@ class ClassificationTask(KernelTask):
 
     def _learn_targets(self, rows: Rows) -> None:
         labels = Labels.of(rows.y, "the training data")
-        if len(labels) > max(
-            MANY_CLASSES, len(rows) / 2
-        ):  # As text from a file, any numbers pass for labels.
+        # As text from a file, any numbers pass for labels.
+        if len(labels) > max(MANY_CLASSES, len(rows) / 2):
             raise ValueError(
                 f"the {len(rows)} training rows have {len(labels)} different labels, too many to be classes. "
                 "For numbers, use SmootherTask or RidgeTask"

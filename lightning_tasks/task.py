@@ -131,9 +131,9 @@ class KernelTask(EvaluatedModule):
         layer.validate = False  # The rows were checked when they were read, so a GPU need not wait.
         try:
             with nullcontext() if trains else evaluating(layer.embedding), torch.set_grad_enabled(trains):
-                # The base class takes targets as they are stored, where a discriminant would want labels.
+                # This takes targets as they are stored, where a discriminant's `forward` would want labels.
                 support = self._sampled_support(batch.seed)
-                outputs = KernelLayer.forward(layer, batch.x, **support, query_groups=batch.groups)
+                outputs = layer._on_passed(batch.x, **support, leading=1, query_groups=batch.groups)
         finally:
             layer.validate = validate
         # DDP averages over the ranks, whose numbers of rows may differ.

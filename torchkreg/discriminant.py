@@ -77,9 +77,7 @@ class KernelRidgeDiscriminant(KernelRidge):
         if labels is None or (may_differ and (labels.encode(y, validate=False) < 0).any()):
             labels = Labels.of(y)  # An episode with classes of its own.
         codes, sample_weight = self._coded(labels, y, sample_weight)
-        codes = codes.unsqueeze(-1) if len(labels) == 2 else codes
-        surface = super().forward(query, x, codes, sample_weight=sample_weight, **groups)
-        return surface.squeeze(-1) if len(labels) == 2 else surface
+        return self._on_passed(query, x, codes, y.ndim, sample_weight, **groups)
 
     def encode(self, y: Any) -> Tensor:
         """Labels (..., n) as the ±1 targets that the surface fits, for `errors`."""
@@ -134,10 +132,6 @@ class KernelRidgeDiscriminant(KernelRidge):
         self.labels = self.labels if self.declares_classes else found
         self.solved = {}  # The groups, which the coefficients ignore, change the calibration.
         super()._store(x, *self._coded(self._known_labels(), y, sample_weight), groups)
-
-    def _leading(self, x: Tensor, y: Tensor) -> int:
-        """There is one label for each row, and `forward` has given its codes one more dimension."""
-        return min(x.ndim, y.ndim) - 1
 
     def _tune(self) -> None:
         super()._tune()

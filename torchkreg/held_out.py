@@ -14,7 +14,7 @@ def held_out(model: KernelLayer, validation: tuple[Any, Any]) -> tuple[Tensor, T
         raise TypeError("validation must be a pair (x, y) of held-out inputs and targets")
     x, y = validation
     y = model.encode(y) if isinstance(model, KernelRidgeDiscriminant) else y
-    inputs, targets, _ = model._as_support(model._as_query(x), y, batched=False)
+    inputs, targets, _ = model._as_support(model._as_query(x), y, leading=1)
     if targets.shape[1:] != model.support_targets.shape[1:]:
         raise ValueError(
             f"each validation target has shape {tuple(targets.shape[1:])}, "

@@ -124,24 +124,11 @@ class KernelLayer(SupportModule):
         is stored. `sample_weight` and integer `groups` (..., n) go with them. A query ignores the points
         whose group is its own entry of `query_groups` (..., m); stored rows without groups go by their index.
         """
-        if x is None and y is None and sample_weight is None and groups is None:
-            support = self._stored_support()
-            query, shape = self._as_query(query), self.support_targets.shape[1:]
-            input_shape = self.support_inputs.shape[1:]
-        elif x is None or y is None or (query_groups is None) != (groups is None):
-            raise ValueError("a passed support needs both x and y, and its groups need query_groups")
-        else:
-            self._require_bandwidth()
-            x, y, leading = self._as_support(x, y, batched=True)
-            rows, input_shape, shape = x.shape[:leading], x.shape[leading:], y.shape[leading:]
-            query = shaped(checks.cast(checks.as_tensor(query, "query"), x.device), input_shape)
-            checks.require_batches(query.shape[: -1 - len(input_shape)], rows[:-1], "x")
-            weights, groups = (
-                self._as_weights(sample_weight, rows, x.device),
-                as_ids(groups, "groups", rows, x.device),
-            )
-            support = self._support(self._embed(x, leading, "x"), y, weights, groups)
-        return self._evaluate(query, query.ndim - len(input_shape), support, query_groups, shape)
+        if x is not None or y is not None or sample_weight is not None or groups is not None:
+            return self._on_passed(query, x, y, None, sample_weight, groups, query_groups)
+        support, query = self._stored_support(), self._as_query(query)
+        leading = query.ndim - self.support_inputs.ndim + 1
+        return self._evaluate(query, leading, support, query_groups, self.support_targets.shape[1:])
 
     def predict(self, query: Any) -> Any:
         """Predictions (..., *target shape) at `query` (..., *input shape), in bounded memory, no graph."""
@@ -191,6 +178,30 @@ class KernelLayer(SupportModule):
         with torch.no_grad():
             self.log_bandwidth.fill_(value)
         self.has_bandwidth = True
+
+    def _on_passed(
+        self,
+        query: Any,
+        x: Any,
+        y: Any,
+        leading: int | None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        query_groups: Any = None,
+    ) -> Tensor:
+        """`forward` on numeric targets, whose `leading` dimensions, if known, are batches and rows."""
+        if x is None or y is None or (query_groups is None) != (groups is None):
+            raise ValueError("a passed support needs both x and y, and its groups need query_groups")
+        self._require_bandwidth()
+        x, y, leading = self._as_support(x, y, leading, always_check=False)
+        rows, input_shape = x.shape[:leading], x.shape[leading:]
+        query = shaped(checks.cast(checks.as_tensor(query, "query"), x.device), input_shape)
+        checks.require_batches(query.shape[: -1 - len(input_shape)], rows[:-1], "x")
+        weights = self._as_weights(sample_weight, rows, x.device)
+        support = self._support(
+            self._embed(x, leading, "x"), y, weights, as_ids(groups, "groups", rows, x.device)
+        )
+        return self._evaluate(query, query.ndim - len(input_shape), support, query_groups, y.shape[leading:])
 
     def _chunk_rows(self, support: Support) -> int:
         return max(1, CHUNK_ELEMENTS // (8 + support.points.shape[-1] + support.values.shape[-1]))

@@ -63,7 +63,7 @@ class SupportModule(StoredModule):
             self.to(x.device)
         self._kept = None
         self.columns = [str(column) for column in x.columns] if hasattr(x, "columns") else None
-        x, y, _ = self._as_support(x, y, batched=False)
+        x, y, _ = self._as_support(x, y, leading=1)
         weights = self._as_weights(sample_weight, x.shape[:1], x.device)
         if groups is not None:
             groups = as_ids(checks.as_groups(groups, "groups"), "groups", x.shape[:1], x.device)
@@ -71,20 +71,22 @@ class SupportModule(StoredModule):
             copied = None if tensor is None else tensor.detach().to(self.device, copy=True).contiguous()
             setattr(self, name, copied)
 
-    def _as_support(self, x: Any, y: Any, batched: bool) -> tuple[Tensor, Tensor, int]:
-        """Checked inputs and targets, and how many of their dimensions are batches and rows."""
+    def _as_support(
+        self, x: Any, y: Any, leading: int | None, always_check: bool = True
+    ) -> tuple[Tensor, Tensor, int]:
+        """Checked inputs and targets, and how many dimensions are batches and rows, unless that is given."""
         x, y = checks.as_tensor(x, "x"), checks.as_tensor(y, "y")
         checks.require_rows(x, "x")
         checks.require_rows(y, "y")
         x = x.unsqueeze(-1) if x.ndim == 1 else x
         x = checks.cast(x, self.device) if x.is_cpu else x
         y = checks.cast(y, x.device)
-        leading = self._leading(x, y) if batched else 1
+        leading = leading or self._leading(x, y)
         if x.shape[:leading] != y.shape[:leading]:
             raise ValueError(
                 f"x and y must have the same rows; got shapes {tuple(x.shape)} and {tuple(y.shape)}"
             )
-        if self._checks_values or not batched:
+        if self._checks_values or always_check:
             checks.require_finite(x, "x", leading)
             checks.require_finite(y, "y", leading)
             if self.output is not None:

@@ -73,10 +73,8 @@ class Support:
         if not (self.kept and is_concrete()):
             return make()
         if name not in self._derived:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-            ):  # It must also serve calls that record a graph.
+            # It must also serve calls that record a graph.
+            with torch.inference_mode(False), torch.no_grad():
                 self._derived[name] = make()
         return self._derived[name]
 

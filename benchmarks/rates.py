@@ -92,6 +92,7 @@ def run() -> Iterator[Result]:
         slope, error = case.slope()
         name = case.name + ", Fréchet mean" * (case.mean == "frechet") + ", tuned bandwidth" * case.tuned
         detail = f"slope {slope:.3f} ± {error:.3f}, n = {case.sizes[0]:,} to {case.sizes[-1]:,}"
+        detail += "; the target has two continuous derivatives" * (case.smoothness == 2)
         gap = abs(slope - case.theory)
         yield Result(name, f"the slope {case.theory:.3f}", gap, "from it", at_most=MARGIN, detail=detail)
 

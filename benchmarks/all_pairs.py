@@ -1,14 +1,12 @@
 """The smoother where no pair can be skipped: unit sphere, h = 0.3, float32, through the layer."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 
-import numpy as np
 import torch
 
-from benchmarks import peers
+from benchmarks import limit, peers
 from benchmarks.harness import Result, best_times, in_fresh_process, peak_megabytes, speedup
 from torchkreg import ExtrinsicSmoother
 
@@ -61,21 +59,20 @@ def against_peers(width: int, gradients: bool) -> Iterator[Result]:
     if ON_GPU and width == 3 and not gradients:
         yield Result(case, "none", SIZE**2 / times[0] / 1e12, "e12 pairs/s", at_least=2)
     if not gradients:
-        yield share_of_limit(case, width, partial(call, functions["ours"], tensors))
+        yield from share_of_limit(case, width, partial(call, functions["ours"], tensors))
 
 
-def share_of_limit(case: str, width: int, ours: Callable) -> Result:
-    a, b, out = torch.randn(3, *[8192 if ON_GPU else 2048] * 2, device=peers.DEVICE)
-    products = [lambda: torch.mm(a, b, out=out)]
-    if not ON_GPU:  # The two libraries' BLAS differ, and either may be the faster on a given processor.
-        products.append(lambda: np.matmul(a.numpy(), b.numpy(), out=out.numpy()))
-    product = min(best_times(work, budget=0.3)[0] for work in products)
-    time.sleep(0.3)  # NumPy's threads spin for a while.
-    (elapsed,) = best_times(ours, budget=0.5)
-    rate, limit = 2 * width * SIZE**2 / elapsed, 2 * len(a) ** 3 / product
-    detail = f"{rate / 1e9:.0f} of {limit / 1e9:.0f} GFLOP/s, counting only the 2D flops of a pair's distance"
-    target = 75 if width == 128 and not ON_GPU else None
-    return Result(case, "float32 matrix product", 100 * rate / limit, "% of its rate", target, detail=detail)
+def share_of_limit(case: str, width: int, ours: Callable) -> Iterator[Result]:
+    limits = {"the matrix product": limit.matrix_rate()}
+    if not ON_GPU:
+        limits["the processor's peak"] = limit.vector_peak()
+    rate = 2 * width * SIZE**2 / best_times(ours, budget=0.5)[0]
+    for name, most in limits.items():
+        detail = (
+            f"{rate / 1e9:.0f} of {most / 1e9:.0f} GFLOP/s, counting only the 2D flops of a pair's distance"
+        )
+        target = 75 if (width, name, ON_GPU) == (128, "the matrix product", False) else None
+        yield Result(case, name, 100 * rate / most, "% of its rate", target, detail=detail)
 
 
 def extra_megabytes(n: int) -> float:

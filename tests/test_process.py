@@ -4,9 +4,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from torchkreg import ExtrinsicSmoother, demo
 from torchkreg.reduction import threads
@@ -48,6 +50,16 @@ def test_the_cpu_loop_uses_as_many_threads_as_torch(set_threads, count):
 
     threads.share(work, 100, 1e9)
     assert (len(seen), sorted(done)) == (count, list(range(100)))
+
+
+def test_long_work_shows_progress(monkeypatch, capsys):
+    bar = partial(tqdm, leave=False, mininterval=0, disable=False)
+    monkeypatch.setattr("tqdm.tqdm", lambda *arguments, **_: bar(*arguments))
+    monkeypatch.setattr(threads, "LONG", 0)
+    ExtrinsicSmoother().fit(torch.randn(1500), torch.randn(1500))
+    shown = capsys.readouterr().err
+    assert "choosing the bandwidth" in shown
+    assert "summing kernels" in shown
 
 
 def test_results_do_not_depend_on_threads(set_threads, model):

@@ -24,7 +24,6 @@ from torchkreg.tracing import is_concrete, without_autocast
 
 LOOPS = ("torch", "numba", "triton")
 SMALL_WORK = 2**19  # Pairs that torch reduces in a few milliseconds: not worth waking a compiler.
-SMALL_GPU_WORK = 2**22  # Pairs times coordinates, under which launches are the whole cost.
 QUERY_SIDE = (0, 5, 7, 8, 9, 10)  # The arguments, with those that backward adds, that have a row per query.
 
 
@@ -37,7 +36,7 @@ def choose_loop(query: Tensor, points: Tensor) -> str:
         batch = math.prod(map(max, zip_longest(query.shape[-3::-1], points.shape[-3::-1], fillvalue=1)))
     work = batch * (rows + 8) * columns * (1 + width // 128)
     if query.is_cuda:
-        small = batch * rows * columns * width <= SMALL_GPU_WORK
+        small = batch * rows * columns * width <= torch_loop.SMALL_GPU_WORK
         return "torch" if small or not _runs_triton(query.device) else "triton"
     return "numba" if query.is_cpu and work > SMALL_WORK else "torch"
 

@@ -15,6 +15,7 @@ from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
 TILE_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
 
 NARROW = 4
+SMALL_GPU_WORK = 2**22  # Pairs times coordinates, under which launches are the whole cost.
 LOG2_E = math.log2(math.e)
 CDIST_ELEMENTS = 2**15  # Up to here one call for exact distances beats setting up the expansion.
 
@@ -27,18 +28,22 @@ class LogKernel:
     """log K between any queries (..., m, D) and fixed points (..., n, D), as (..., m, n) in float64.
 
     `bandwidth` has the shape of the leading dimensions, or none. `precision` is the dtype whose
-    stated error the result must meet.
+    stated error the result must meet. A `small` job never makes a GPU wait.
     """
 
-    def __init__(self, points: Tensor, bandwidth: Tensor, kernel: Kernel, precision: torch.dtype) -> None:
-        self.kernel, self.precision = kernel, precision
+    def __init__(
+        self, points: Tensor, bandwidth: Tensor, kernel: Kernel, precision: torch.dtype, small: bool = False
+    ) -> None:
+        self.kernel, self.precision, self.small = kernel, precision, small
         self.points = points.double()
         self.bandwidth = bandwidth[..., None, None] if bandwidth.ndim else bandwidth
 
     @property
     def expansion(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        # Reading the radius would stall a GPU, so there it is read only when the width repays that.
-        worthwhile = self.points.is_cpu or (self.points.is_cuda and self.points.shape[-1] > 16)
+        # Reading the radius would stall a GPU, so there it is read only when the job repays that.
+        worthwhile = self.points.is_cpu or (
+            self.points.is_cuda and self.points.shape[-1] > 16 and not self.small
+        )
         return self._expansion if self.kernel.max_slope < torch.inf and worthwhile and is_concrete() else None
 
     @cached_property
@@ -166,7 +171,8 @@ def average(
     kernel: Kernel,
 ) -> tuple[Tensor, Tensor]:
     """The mean (B, m, C), in the dtype of `values`, and the float64 log mass (B, m)."""
-    log_kernel = LogKernel(points, bandwidth, kernel, values.dtype)
+    small = query.is_cuda and query.shape[1] * points.numel() <= SMALL_GPU_WORK
+    log_kernel = LogKernel(points, bandwidth, kernel, values.dtype, small)
     wide_values = values.double()
 
     def tile(rows: slice) -> tuple[Tensor, Tensor]:

@@ -93,7 +93,7 @@ def _merge_average(
             factor = tl.exp(tl.load(part + PEAK * ROWS) - peak)
         mass += factor * tl.load(part + MASS * ROWS)
         sums += factor * tl.load(part + line * ROWS, line < lines, other=0.0)
-    wanted = live & (line >= SUMS) & (line < SUMS + outputs)
+    wanted = live & (line >= SUMS) & (line < outputs + SUMS)
     tl.store(mean + row * outputs + (line - SUMS), sums / tl.where(mass == 0, 1.0, mass), wanted)
     tl.store(log_mass + row + (line - MASS), peak + tl.log(mass), live & (line == MASS))
 
@@ -129,7 +129,7 @@ def _merge_pull(
     tl.store(sums + row * outputs + (line - first_output), total, is_output)
     scale = 1 / (BANDWIDTH * BANDWIDTH) if EXPANDED else tl.load(scales + batch)
     tl.store(stretch + row + (line - STRETCH), total * scale, live & (line == STRETCH))
-    coordinates, is_coordinate = row * width + (line - SUMS), live & (line >= SUMS) & (line < SUMS + width)
+    coordinates, is_coordinate = row * width + (line - SUMS), live & (line >= SUMS) & (line < width + SUMS)
     if EXPANDED:
         rows = tl.load(points + coordinates, is_coordinate, other=0.0)
         total = rows * weight - total / magnification(tl.load(scales + batch))

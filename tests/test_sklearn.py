@@ -120,3 +120,16 @@ def test_a_column_of_angles_is_scored_around_the_circle():
     y = x[:, 0] + 20 * np.random.default_rng(0).standard_normal(200)
     model = SmootherRegressor(output=circle).fit(x, y % 360)
     assert model.score(x, y % 360) == pytest.approx(r2_score(y, model.predict(x)))
+
+
+def test_the_layer_takes_a_frames_columns_by_name():
+    frame = pd.DataFrame(np.random.default_rng(0).random((40, 2)), columns=["a", "b"])
+    estimator = SmootherRegressor().fit(frame, frame.a)
+    np.testing.assert_allclose(estimator.layer_.predict(frame[["b", "a"]]), estimator.predict(frame))
+
+
+def test_a_number_of_folds_keeps_groups_whole():
+    x = np.arange(60.0)
+    layer = SmootherRegressor(cv=3).fit(x[:, None], np.sin(x), groups=x % 6).layer_
+    pairs = zip((layer.support_inputs[:, 0] % 6).tolist(), layer.support_groups.tolist(), strict=True)
+    assert len(set(pairs)) == 6

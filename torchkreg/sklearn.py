@@ -6,13 +6,14 @@ tunes on those folds, at no extra cost in fits. The fitted layer is `layer_`.
 
 from collections.abc import Mapping
 from copy import deepcopy
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import geoopt
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import GroupKFold, check_cv
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
@@ -47,10 +48,13 @@ class _Adapter(BaseEstimator):
             checks.require_shape(sample_weight, "sample_weight", (len(X),), "one weight for each row of X")
             checks.require_weights(sample_weight, "sample_weight")
         if self.cv is not None:
-            splits = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y, groups)
+            cv = GroupKFold(self.cv) if groups is not None and isinstance(self.cv, Integral) else self.cv
+            splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups)
             X, y, sample_weight, groups = _merge_copies(X, y, sample_weight, _folds(splits, len(X)))
         layer = self.LAYER(**deepcopy({k: v for k, v in self.get_params(deep=False).items() if k != "cv"}))
         fitted.layer_ = layer.fit(X, fitted._targets(y), sample_weight=sample_weight, groups=groups)
+        if hasattr(fitted, "feature_names_in_"):  # So that the layer, too, takes a frame's columns by name.
+            layer.columns = fitted.feature_names_in_.tolist()
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(fitted.__dict__)
         return self

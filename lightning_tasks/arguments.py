@@ -55,9 +55,7 @@ def _described(embedding: nn.Module) -> dict[str, Any]:
     """The embedding's own description, with its `frozen` parameters and the `manifolds` of others."""
     description, parameters = embeddings.describe(embedding), dict(embedding.named_parameters())
     frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
-    curved = {
-        name: manifolds.describe(p.manifold) for name, p in parameters.items() if hasattr(p, "manifold")
-    }
+    curved = {key: manifolds.describe(p.manifold) for key, p in parameters.items() if hasattr(p, "manifold")}
     return description | {key: value for key, value in (("frozen", frozen), ("manifolds", curved)) if value}
 
 
@@ -79,9 +77,8 @@ def _rebuilt(description: Any) -> nn.Module:
 
 
 def _manifold(description: Any) -> geoopt.Manifold:
+    entries = dict(description) if isinstance(description, Mapping) else {"name": description}
     try:
-        return manifolds.rebuild(
-            dict(description) if isinstance(description, Mapping) else {"name": description}
-        )
+        return manifolds.rebuild(entries)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{description!r} does not describe a manifold: {error}") from None

@@ -105,11 +105,9 @@ class LayerModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["task"] = type(self).__name__
         if distributed.is_sharded(self.layer):
-            state = {
-                key: value for key, value in checkpoint["state_dict"].items() if not key.startswith("layer.")
-            }
+            rest = {key: t for key, t in checkpoint["state_dict"].items() if not key.startswith("layer.")}
             whole = distributed.whole_state_dict(self.layer)
-            checkpoint["state_dict"] = {f"layer.{key}": value for key, value in whole.items()} | state
+            checkpoint["state_dict"] = {f"layer.{key}": t for key, t in whole.items()} | rest
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint.get("task") not in [cls.__name__ for cls in type(self).__mro__]:

@@ -1,24 +1,27 @@
 """The command line: `python -m lightning_tasks fit | validate | test | predict`."""
 
+import logging
 import math
+import re
 import sys
+import textwrap
 import warnings
-import zipfile
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import ArgumentError
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-import lightning_tasks
-from lightning_tasks import files
-from lightning_tasks.arguments import is_custom
+from lightning_tasks import files, saved_options
 from lightning_tasks.data import KernelDataModule
 from lightning_tasks.data.module import Names
 from lightning_tasks.predictions import PredictionWriter
 from lightning_tasks.task import KernelTask
+from lightning_tasks.units import common_units
 from torchkreg.errors import ConvergenceError
 
 # With no limit given, training ends with the epoch that reaches either.
@@ -31,19 +34,22 @@ _IRRELEVANT = (
     "LeafSpec",
     "tensorboardX",
     "No seed found",
-    "`list` across ranks is zero",
 )
+# Below a warning, these only list absent hardware and advertise.
+_CHATTY_LOGGERS = ("pytorch_lightning.utilities.rank_zero", "lightning_fabric.utilities.seed")
+_USERS_FAULTS = ValueError, OSError, MemoryError, ConvergenceError, ArgumentError, MisconfigurationException
 
 
 class KernelCLI(LightningCLI):
     """`LightningCLI` for the tasks. A checkpoint brings its own task, and `predict` writes a CSV file."""
 
     def __init__(self, args: ArgsType = None, **kwargs: Any) -> None:
+        # Apple's GPUs, which Lightning would pick, have no float64.
+        accelerator = "cuda" if torch.cuda.is_available() else "cpu"
         defaults: dict[str, Any] = {
             "subclass_mode_model": True,
-            # Apple's GPUs, which Lightning would pick, have no float64.
-            "trainer_defaults": {"accelerator": "cuda" if torch.cuda.is_available() else "cpu"},
-            "parser_kwargs": {"prog": "python -m lightning_tasks"},
+            "trainer_defaults": {"accelerator": accelerator, "enable_model_summary": False},
+            "parser_kwargs": {"prog": "python -m lightning_tasks", "exit_on_error": False},
             "auto_configure_optimizers": False,  # Those would ignore manifolds.
             "load_from_checkpoint_support": False,  # The tasks describe themselves.
         }
@@ -64,37 +70,27 @@ class KernelCLI(LightningCLI):
         return parser
 
     def _parse_ckpt_path(self) -> None:
-        """Take the task from the checkpoint, but for the parts that only the user's code can build."""
-        config = self.config[self.config.subcommand]
-        if config.ckpt_path is None:
-            if self.config.subcommand != "fit":
-                raise ValueError(f"{self.config.subcommand} needs a trained task: pass --ckpt_path")
+        options = self.options = self.config[self.config.subcommand]
+        if options.ckpt_path is None and self.config.subcommand != "fit":
+            raise ValueError(f"{self.config.subcommand} needs a trained task: pass --ckpt_path")
+        if options.ckpt_path not in (None, "last", "best", "hpc"):
+            saved_options.restore(options)
+
+    def after_instantiate_classes(self) -> None:
+        arguments = vars(self.options.model.init_args)
+        # A bandwidth that was given is in the columns' own units.
+        if self.options.ckpt_path or arguments.get("embedding", True) or self.model.layer.has_bandwidth:
             return
-        if config.ckpt_path in ("last", "best", "hpc"):
-            return
-        if not Path(config.ckpt_path).is_file():
-            raise FileNotFoundError(f"the checkpoint {config.ckpt_path} does not exist")
-        is_archive = zipfile.is_zipfile(config.ckpt_path)
-        saved = torch.load(config.ckpt_path, "cpu", weights_only=True, mmap=True) if is_archive else {}
-        if "task" not in saved:
-            raise ValueError(f"{config.ckpt_path} is not a checkpoint of a task")
-        given, arguments = config.model.get("init_args") or {}, saved["hyper_parameters"]
-        for name, value in arguments.items():
-            if is_custom(value) and given.get(name) is not None:
-                arguments[name] = given[name]
-        arguments["shard"] = arguments["shard"] or bool(given.get("shard"))
-        if saved["task"] in lightning_tasks.__all__:
-            config.model.class_path = f"lightning_tasks.{saved['task']}"
-        config.model.init_args = type(config)(**arguments)
+        if (scale := common_units(self.model, self.datamodule.rows("train", self.model))) is not None:
+            self.model = type(self.model)(**arguments | {"embedding": scale})
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        options = self.options = self.config[str(self.subcommand)]
-        if self.subcommand != "fit":
-            self.save_config_callback = None
+        options = self.options
+        if self.subcommand != "fit" or options.trainer.logger is False:
+            self.save_config_callback = None  # With no folder of logs, it would claim ./config.yaml.
         if self.subcommand == "predict":
-            self.trainer_defaults["callbacks"] = PredictionWriter(
-                options.output, options.keep, options.overwrite
-            )
+            writer = PredictionWriter(options.output, options.keep, options.overwrite)
+            self.trainer_defaults["callbacks"] = writer
         return super().instantiate_trainer(**kwargs)
 
     def fit(self, **kwargs: Any) -> None:
@@ -108,24 +104,40 @@ class KernelCLI(LightningCLI):
                 trainer.fit_loop.max_epochs = trainer.limit_train_batches = 1
         trainer.fit(**kwargs)
         if options.save is not None:
-            path = Path(options.save)  # Every rank takes part in saving, but only the first writes.
-            with (
-                files.replacing(path, options.overwrite)
-                if trainer.is_global_zero
-                else nullcontext(path) as draft
-            ):
+            path, first = Path(options.save), trainer.is_global_zero  # All ranks save, and the first writes.
+            with files.replacing(path, options.overwrite) if first else nullcontext(path) as draft:
                 trainer.save_checkpoint(draft, weights_only=False)
+        if trainer.is_global_zero:
+            kept = options.save or getattr(trainer.checkpoint_callback, "best_model_path", None)
+            print(_summary(self.model), f"checkpoint: {kept or 'none; pass --save'}", sep="\n")
 
     def predict(self, **kwargs: Any) -> None:
         kwargs["return_predictions"] = False
         self.trainer.predict(**kwargs)
 
 
+def _summary(task: KernelTask) -> str:
+    """What was fitted to which columns, since by default a column of ids would be an input too."""
+    columns = {"inputs": task.facts.inputs, "targets": task.facts.targets}
+    lines = [textwrap.shorten(f"{role}: {', '.join(names)}", 200) for role, names in columns.items() if names]
+    return "\n".join([str(task.layer), *lines])
+
+
+def _cause(error: Exception) -> str:
+    """The message, less jsonargparse's account of how `--model` failed to be None as well."""
+    found = re.search(r"KernelTask'>, .*?Errors:\s+- (.*)\s- Expected a <class 'NoneType'>", str(error), re.S)
+    return found[1].strip() if found else str(error)
+
+
 def main(args: ArgsType = None) -> None:
-    """Run the command line. A fault in the data or the options ends it with one line, not a traceback."""
+    """Run the command line. A fault in the data or the options ends it with a message, not a traceback."""
+    for name in _CHATTY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", f".*({'|'.join(_IRRELEVANT)})")
             KernelCLI(args)
-    except (ValueError, OSError, MemoryError, ConvergenceError) as error:
-        sys.exit(f"error: {error}")
+    except SIGTERMException:  # Lightning would report success.
+        sys.exit("error: stopped by SIGTERM before the end")
+    except _USERS_FAULTS as error:
+        sys.exit(f"error: {_cause(error)}")

@@ -45,12 +45,10 @@ class EvaluatedModule(LayerModule):
                 "pass its dataset to KernelDataModule instead"
             )
         source = tuple(batch[:2]) if isinstance(batch, list | tuple) else batch
-        rows = KernelDataModule(test=source, predict=source).rows(
-            "predict" if self.trainer.predicting else "test", self
-        )
-        return self.transfer_batch_to_device(
-            next(iter(Batches(self.encoded(rows), len(rows)))), self.device, 0
-        )
+        role = "predict" if self.trainer.predicting else "test"
+        rows = KernelDataModule(test=source, predict=source).rows(role, self)
+        (batch,) = Batches(self.encoded(rows), len(rows))
+        return self.transfer_batch_to_device(batch, self.device, 0)
 
     def _start_scores(self) -> None:
         loss = MeanMetric(nan_strategy="disable").set_dtype(torch.float64)

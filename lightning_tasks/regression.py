@@ -6,6 +6,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_tasks.arguments import EmbeddingLike, OutputLike, built
+from lightning_tasks.data import Rows
 from lightning_tasks.task import RIDGE_SUPPORT_SIZE, KernelTask
 from torchkreg import checks, manifolds
 from torchkreg.metrics import GeodesicError, GeodesicR2
@@ -21,6 +22,11 @@ class RegressionTask(KernelTask):
             return y
         points = y.unsqueeze(-1) if y.ndim == 1 else y
         return output.check(points.to(checks.precision(y)), name).reshape(y.shape)
+
+    def _loss_unit(self, rows: Rows) -> float:
+        """About the targets' variance: in small units Adam's ε stalls training, and large ones upset SGD."""
+        y = rows.y[self._starting_rows(rows)].to(self.device)
+        return self.layer.errors(y, y.roll(len(y) // 2, 0)).mean().item() / 2 or 1.0
 
     def _metrics(self) -> dict[str, Metric]:
         # In flat space too, since R2Score cancels at large offsets and takes small targets for constant.

@@ -79,6 +79,10 @@ class KernelTask(EvaluatedModule):
     def _starting_rows(self, rows: Rows) -> Tensor:
         return rows.sample(min(self.support_size, STARTING_ROWS), 0)
 
+    def _loss_unit(self, rows: Rows) -> float:
+        """What the loss is divided by before its gradient is taken."""
+        return 1.0
+
     # ---- Starting
 
     def setup(self, stage: str) -> None:
@@ -100,9 +104,16 @@ class KernelTask(EvaluatedModule):
         return self.descent.configure(self.layer, lambda: self.trainer.estimated_stepping_batches)
 
     def on_fit_start(self) -> None:
-        layer, rows = self.layer, self.trainer.datamodule.rows("train", self)  # type: ignore[attr-defined]
-        self._rows = rows
+        rows = self._rows = self.trainer.datamodule.rows("train", self)  # type: ignore[attr-defined]
+        with self.layer._all_or_nothing(), self.facts._all_or_nothing():
+            self._start(rows)
+
+    def _start(self, rows: Rows) -> None:
+        layer = self.layer
+        with torch.no_grad(), evaluating(layer.embedding):
+            layer._embed(rows.x[:2].to(self.device), 1, "x")  # Unsuitable rows must not replace the support.
         self._learn_targets(rows)
+        self._unit = self._loss_unit(rows)
         if self.trains and not layer.is_fitted:
             self._store(rows[self._starting_rows(rows)])
             warm_start(layer)
@@ -114,7 +125,7 @@ class KernelTask(EvaluatedModule):
             layer.retune()
         self._follow_first_rank()
         self.facts.inputs, self.facts.targets = rows.inputs, rows.targets
-        layer.columns = rows.inputs if rows.x.shape[1:] == (len(rows.inputs or ()),) else None
+        layer.columns = rows.inputs if rows.has_named_inputs else None
 
     def _store(self, rows: Rows) -> None:
         self.layer._store(rows.x, self._layer_targets(rows), rows.weights, rows.groups)
@@ -137,13 +148,10 @@ class KernelTask(EvaluatedModule):
         finally:
             layer.validate = validate
         # DDP averages over the ranks, whose numbers of rows may differ.
-        loss = (self._losses(outputs, batch.y) * batch.weights).sum() * (
-            self.trainer.world_size / batch.total
-        )
-        self.log(
-            "train_loss", loss, True, on_step=False, on_epoch=True, sync_dist=True, batch_size=batch.total
-        )
-        return loss if trains else loss + 0 * layer.log_bandwidth
+        loss = (self._losses(outputs, batch.y) * batch.weights).sum() * self.trainer.world_size / batch.total
+        by_epoch: dict[str, Any] = {"on_step": False, "on_epoch": True, "batch_size": batch.total}
+        self.log("train_loss", loss, prog_bar=True, sync_dist=True, **by_epoch)
+        return loss / self._unit if trains else loss + 0 * layer.log_bandwidth
 
     def _sampled_support(self, seed: int) -> dict[str, Any]:
         """The same sample on any number of ranks, or this rank's part of it."""
@@ -158,12 +166,8 @@ class KernelTask(EvaluatedModule):
         rows = (rows.pin_memory() if self.device.type == "cuda" else rows).to(self.device, non_blocking=True)
         stored = (getattr(layer, name) for name in KernelLayer.FITTED)
         x, y, weights, groups = (None if part is None else part.index_select(0, rows) for part in stored)
-        return {
-            "x": x,
-            "y": y,
-            "sample_weight": weights,
-            "groups": rows + first if groups is None else groups,
-        }
+        groups = rows + first if groups is None else groups
+        return {"x": x, "y": y, "sample_weight": weights, "groups": groups}
 
     # ---- Finishing
 

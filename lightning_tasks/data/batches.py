@@ -73,10 +73,8 @@ class Batches:
         if self.seed is None:
             return places, stop - start
         if self._order is None or self._order[0] != epoch:
-            self._order = (
-                epoch,
-                torch.randperm(n, generator=torch.Generator().manual_seed(self._seed(~epoch))),
-            )
+            generator = torch.Generator().manual_seed(self._seed(~epoch))
+            self._order = epoch, torch.randperm(n, generator=generator)
         return self._order[1][places], stop - start
 
     def _seed(self, number: int) -> int:
@@ -90,16 +88,10 @@ class Batches:
         for step, ((indices, total), x) in enumerate(zip(plans, inputs, strict=True), first + 1):
             self.place["step"] = step
             rows = min(len(indices), max(0, total - self.rank * len(indices)))
-            weights = (
-                torch.ones(len(x), dtype=torch.float64) if self.weights is None else self.weights[indices]
-            )
+            weights = torch.ones(len(x)).double() if self.weights is None else self.weights[indices]
             weights[rows:] = 0
-            tensors: list[Any] = [
-                x,
-                None if self.rows.y is None else self.rows.y[indices],
-                self.rows.ids(indices),
-                weights,
-            ]
+            y = None if self.rows.y is None else self.rows.y[indices]
+            tensors: list[Any] = [x, y, self.rows.ids(indices), weights]
             x, y, groups, weights = (t.pin_memory() if self.pin and t is not None else t for t in tensors)
             yield Batch(x, y, groups, weights, rows, total, self._seed(step))
 

@@ -6,8 +6,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,8 @@ class CsvFile:
             return places[0]
         problem = f"has {len(places)} columns named {name!r}" if places else f"has no column {name!r}"
         names = ", ".join(repr(cell[:40]) for cell in self.names[:50])
-        raise ValueError(f"{self.path} {problem}. Its header, row {self.header_row}, has {names}")
+        advice = f". For several columns, write [{name}]" if "," in name and not places else ""
+        raise ValueError(f"{self.path} {problem}. Its header, row {self.header_row}, has {names}{advice}")
 
     def others(self, names: Sequence[str]) -> list[str]:
         """The names of all columns but these."""
@@ -141,6 +143,7 @@ class CsvFile:
         places = {name: self.place(name) for name in (*numbers, *labels)}
         reader = Numbers(self.dialect.decimal, "." if self.delimiter == "," else None)
         parts: dict[str, list[NDArray]] = {name: [] for name in places}
+        as_text: Any = partial(np.array, dtype=object) if verbatim else _labels
         records, step = self._rows(), max(16, CHUNK_CELLS // len(self.names))
         while chunk := list(islice(records, step)):
             rows, table = zip(*chunk, strict=True)
@@ -148,48 +151,58 @@ class CsvFile:
             reader.learn(columns[places[name]] for name in numbers)
             for name, place in places.items():
                 try:
-                    cells = columns[place]
-                    text = None if name in numbers else list(cells) if verbatim else _labels(cells)
-                    parts[name].append(reader.read(cells) if text is None else np.array(text, dtype=object))
+                    parts[name].append((reader.read if name in numbers else as_text)(columns[place]))
                 except BadCellError as error:
                     index, problem = error.args
                     if problem.endswith(NOT_A_NUMBER) and not index:
                         problem += (advice or {}).get(name, "")
                     raise ValueError(f"{self.path}, column {name!r}, row {rows[index]}: {problem}") from None
             starts_long_file = len(rows) == step and all(len(chunks) == 1 for chunks in parts.values())
-            may_be_plain = starts_long_file and not verbatim and (reader.mark or reader.likely) == "."
-            if may_be_plain and (whole := self._read_plain(places, numbers)) is not None:
+            mark = None if verbatim or not starts_long_file else reader.mark or reader.likely
+            if mark and (whole := self._read_plain(places, numbers, mark)) is not None:
                 return whole
         if not all(parts.values()):
             raise ValueError(f"{self.path} has no rows below its header, row {self.header_row}")
         result = {name: np.concatenate(chunks) for name, chunks in parts.items()}
         if _ends_in_totals(columns[0], [result[name] for name in numbers]):
-            raise ValueError(
-                f"{self.path}, row {rows[-1]}: this looks like a row of totals, not data; remove it"
-            )
+            raise ValueError(f"{self.path}, row {rows[-1]}: this looks like a row of totals; remove it")
         return result
 
-    def _read_plain(self, places: dict[str, int], numbers: Sequence[str]) -> dict[str, NDArray] | None:
+    def _read_plain(
+        self, places: dict[str, int], numbers: Sequence[str], mark: str
+    ) -> dict[str, NDArray] | None:
         """The same columns by NumPy's much quicker parser, or None if any row needs more care."""
         numeric = {places[name] for name in numbers}
         dtype = np.dtype([("", float if place in numeric else object) for place in range(len(self.names))])
+        swap = str.maketrans(",.", ".,") if mark == "," else {}  # NumPy knows only decimal points.
+        options: dict[str, Any] = {
+            "delimiter": self.delimiter.translate(swap),
+            "quotechar": '"',
+            "comments": None,
+        }
         try:
             with self.path.open(encoding=self.dialect.encoding) as file:
-                table = np.loadtxt(file, dtype, None, self.delimiter, skiprows=self.header_row, ndmin=1)
+                lines = map(methodcaller("translate", swap), file) if swap else file
+                table = np.loadtxt(lines, dtype, skiprows=self.header_row, ndmin=1, **options)
             columns = [table[field] for field in dtype.names or ()]
-            if any('"' in "".join(c) if c.dtype == object else not np.isfinite(c).all() for c in columns):
+            if len(columns) == 1 or not all(map(_is_plain, columns)):
                 return None
             result = {
-                name: columns[place]
-                if place in numeric
-                else np.array(_labels(columns[place].tolist()), object)
+                name: columns[place] if place in numeric else _labels(columns[place].tolist(), swap)
                 for name, place in places.items()
             }
         except ValueError:
             return None
         first_cells = columns[0].tolist() if columns[0].dtype == object else [""]
-        doubtful = len(columns) == 1 or _ends_in_totals(first_cells, [result[name] for name in numbers])
-        return None if doubtful else result
+        return None if _ends_in_totals(first_cells, [result[name] for name in numbers]) else result
+
+
+def _is_plain(column: NDArray) -> bool:
+    """NumPy takes "inf" for a number, and lets a stray quote swallow the rows below it."""
+    if column.dtype != object:
+        return bool(np.isfinite(column).all())
+    text = "".join(column.tolist())
+    return '"' not in text and "\n" not in text
 
 
 def _ends_in_totals(first_cells: Sequence[str], columns: list[NDArray]) -> bool:
@@ -200,10 +213,10 @@ def _ends_in_totals(first_cells: Sequence[str], columns: list[NDArray]) -> bool:
     return all(abs(column[-1] - column[:-1].sum()) <= 1e-3 * abs(column[-1]) for column in columns)
 
 
-def _labels(cells: Sequence[str]) -> list[str]:
-    tidied = {cell: _tidy(cell) for cell in dict.fromkeys(cells)}
+def _labels(cells: Sequence[str], swap: dict[int, int] | None = None) -> NDArray:
+    tidied = {cell: _tidy(cell.translate(swap) if swap else cell) for cell in dict.fromkeys(cells)}
     for cell, label in tidied.items():
         if not label or label in SPREADSHEET_ERRORS:
             problem = f"{label} is a spreadsheet's error, not a label" if label else "the cell is empty"
             raise BadCellError(cells.index(cell), problem)
-    return [tidied[cell] for cell in cells]
+    return np.array([tidied[cell] for cell in cells], object)

@@ -1,6 +1,7 @@
 """The data module."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,12 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
+from lightning_tasks.arguments import plain
 from lightning_tasks.data import sources
 from lightning_tasks.data.batches import Batches
 from lightning_tasks.data.csv_file import Dialect
 from lightning_tasks.data.rows import Rows
+from torchkreg.distributed import is_sharded
 from torchkreg.embeddings.checked import size
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 Source = str | Path | Any
 Names = list[str | int] | str | int  # YAML reads a name such as 2024 as a number.
 EVALUATION_ROWS, EVALUATION_ELEMENTS = 2**20, 2**24
+_TRAINING_OPTIONS = ("group", "weight", "target_shape", "batch_size", "dtype", "seed")
 
 
 class KernelDataModule(LightningDataModule):
@@ -81,12 +85,8 @@ class KernelDataModule(LightningDataModule):
         self.held_out = val if isinstance(val, int | float) else 0
         val = None if isinstance(val, int | float) else val
         self.sources = {"train": train, "val": val, "test": test, "predict": predict}
-        self.inputs, self.targets, self.group, self.weight = (
-            as_names(inputs),
-            as_names(targets),
-            group,
-            weight,
-        )
+        self.inputs, self.targets = as_names(inputs), as_names(targets)
+        self.group, self.weight = group, weight
         self.target_shape, self.batch_size, self.eval_batch_size = target_shape, batch_size, eval_batch_size
         self.dtype, self.dialect = dtype, Dialect(encoding, decimal)
         self.num_workers, self.seed = num_workers, seed
@@ -137,9 +137,8 @@ class KernelDataModule(LightningDataModule):
         rows = task.encoded(self.rows(role, task))
         width = rows.x[0].numel() + (task.layer.support_targets[0].numel() if task.layer.is_fitted else 0)
         most = max(1, min(EVALUATION_ROWS, EVALUATION_ELEMENTS // width))
-        length, seed = (
-            (self.batch_size, self.seed) if role == "train" else (self.eval_batch_size or most, None)
-        )
+        length = self.batch_size if role == "train" else self.eval_batch_size or most
+        seed = self.seed if role == "train" else None
         pin = trainer.strategy.root_device.type == "cuda"
         return Batches(rows, length, seed, trainer.global_rank, trainer.world_size, pin, self.num_workers)
 
@@ -147,12 +146,16 @@ class KernelDataModule(LightningDataModule):
         if stage == "fit":
             self._place = {"step": 0}
 
-    def state_dict(self) -> dict[str, int]:
-        """Lightning restores a loader's own state only in the middle of a run."""
-        return dict(self._place)
+    def state_dict(self) -> dict[str, Any]:
+        """The `step`, since Lightning restores a loader's state only in the middle of a run.
 
-    def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self._place.update(state_dict)
+        The `options` say how the training rows were taken, for the command line to take them so again.
+        """
+        options = {name: getattr(self, name) for name in _TRAINING_OPTIONS} | {"val": self.held_out or None}
+        return {**self._place, "options": plain(options)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._place["step"] = state_dict["step"]
 
     def train_dataloader(self) -> Batches:
         batches = self._batches("train")
@@ -161,7 +164,23 @@ class KernelDataModule(LightningDataModule):
 
     def val_dataloader(self) -> Batches | list:
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        return [] if fitting and not self.held_out and self.sources["val"] is None else self._batches("val")
+        if self.held_out and self.trainer is not None and not fitting:
+            self._require_same_split(self.trainer.lightning_module)
+        if not fitting or self.held_out or self.sources["val"] is not None:
+            return self._batches("val")
+        warnings.filterwarnings("ignore", "Total length of `list` across")  # Lightning's answer to this list.
+        return []
+
+    def _require_same_split(self, task: Any) -> None:
+        if not task.layer.is_fitted:
+            return
+        x, stored = self.rows("train", task).x, task.layer.support_inputs.cpu()
+        x = task.layer.shards.own(x, task.layer.shard_rows) if is_sharded(task.layer) else x
+        if not x.to(stored.dtype).equal(stored):
+            raise ValueError(
+                f"the task was not fitted with this val={self.held_out} of these rows held out, so it may "
+                "have seen them: give val a source of its own"
+            )
 
     def test_dataloader(self) -> Batches:
         return self._batches("test")

@@ -42,6 +42,11 @@ class Rows:
         dataset = None if self.dataset is None else Subset(self.dataset, np.arange(len(self))[index].tolist())
         return replace(self, **taken, dataset=dataset)
 
+    @property
+    def has_named_inputs(self) -> bool:
+        """Whether each column of `x` (n, D) has a name of its own."""
+        return self.x.shape[1:] == (len(self.inputs or ()),)
+
     def ids(self, rows: Tensor) -> Tensor:
         """The groups of some `rows`. Without groups, each row is its own."""
         return rows if self.groups is None else self.groups[rows]

@@ -145,9 +145,8 @@ def _from_parts(parts: list[Any], role: str, classify: bool, name: str) -> Rows:
         raise ValueError(f"{name} must be (x, y), (x, y, groups) or (x, y, groups, weights)")
     x, y, groups, weights = [*parts, None, None, None][:4]
     y = None if y is None else (labels if classify else numbers)(y, f"y of {name}")
-    return _rows(
-        numbers(x, f"x of {name}"), y, (groups, f"groups of {name}"), (weights, f"weights of {name}"), name
-    )
+    x = numbers(x, f"x of {name}")
+    return _rows(x, y, (groups, f"groups of {name}"), (weights, f"weights of {name}"), name)
 
 
 def _rows(x: Tensor, y: Any, groups: tuple[Any, str], weights: tuple[Any, str], name: str) -> Rows:

@@ -2,12 +2,14 @@
 
 import csv
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning import Callback
 
 import lightning_tasks
 from lightning_tasks import KernelDataModule, PredictionWriter, SmootherClassifierTask, SmootherTask
@@ -21,7 +23,6 @@ PREDICT = "predict --ckpt_path model.ckpt --data.predict new.csv"
 
 
 def run(command, *arguments):
-    Path("config.yaml").unlink(missing_ok=True)
     main([*command.split(), *arguments, *QUIET])
 
 
@@ -43,19 +44,12 @@ def tables():
 
 def test_two_commands_lead_from_a_csv_to_predictions_in_its_order(tables):
     run(FIT, "--model.bandwidth=0.01")
-    command = [
-        sys.executable,
-        "-m",
-        "lightning_tasks",
-        *PREDICT.split(),
-        "--keep=id",
-        "--data.eval_batch_size=2",
-    ]
+    command = [sys.executable, *f"-m lightning_tasks {PREDICT} --keep=id --data.eval_batch_size=2".split()]
     environment = os.environ | {"PYTHONPATH": str(CONFIGS.parents[1])}
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     assert predictions() == [["id", "predicted_y"], ["07", "70.0"], ["02", "20.0"], ["09", "90.0"]]
-    assert sorted(os.listdir()) == ["config.yaml", "model.ckpt", "new.csv", "predictions.csv", "train.csv"]
+    assert sorted(os.listdir()) == ["model.ckpt", "new.csv", "predictions.csv", "train.csv"]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +69,49 @@ def test_the_examples_reach_their_scores(name, metric, least):
     assert tested.trainer.callback_metrics[f"test_{metric}"] >= least
     run("predict --ckpt_path model.ckpt", config)
     assert len(predictions()) == 1 + len(tested.datamodule.rows("predict", tested.model))
+
+
+@pytest.mark.parametrize(("useful", "scaled"), [("small", True), ("large", False)])
+def test_uneven_columns_get_one_unit_if_that_predicts_better(useful, scaled, capsys):
+    small, large = torch.rand(2, 200, generator=torch.Generator().manual_seed(0))
+    y = {"small": small, "large": large}[useful]
+    for path in ("train.csv", "new.csv"):
+        write(path, [["small", "large", "y"], *torch.stack([small, 1e4 * large, y], 1).tolist()])
+    run(FIT)
+    summary = capsys.readouterr().out
+    assert "inputs: small, large" in summary
+    assert ("Scale" in summary) == scaled
+    run(PREDICT)
+    assert (torch.tensor([float(cell) for (cell,) in predictions()[1:]]) - y).abs().mean() < 0.03
+
+
+def test_a_checkpoint_knows_how_the_training_rows_were_taken():
+    write("train.csv", [["a", "y", "g", "w"], *([a, a * a, a % 7, 1 + a % 2] for a in range(28))])
+    run(FIT, "--data.group=g", "--data.weight=w", "--data.val=0.3", "--data.seed=5")
+    before = torch.load("model.ckpt")["state_dict"]
+    run(FIT, "--ckpt_path=model.ckpt", "--overwrite", "--trainer.max_epochs=2")
+    torch.testing.assert_close(torch.load("model.ckpt")["state_dict"], before)
+    cli = KernelCLI(
+        ["validate", "--ckpt_path=model.ckpt", "--data.train=train.csv", "--verbose=false", *QUIET]
+    )
+    assert not torch.isin(cli.datamodule.rows("val", cli.model).x, before["layer.support_inputs"]).any()
+    with pytest.raises(SystemExit, match="may have seen them"):
+        run("validate --ckpt_path model.ckpt --data.train train.csv --data.val 0.6")
+    with pytest.raises(SystemExit, match=r"bandwidth=None, which --model.bandwidth cannot change"):
+        run(FIT, "--ckpt_path=model.ckpt", "--overwrite", "--model.bandwidth=3")
+
+
+class Terminate(Callback):
+    def on_train_batch_start(self, *_):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_terminated_fit_is_no_success(tables):
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="SIGTERM"):
+        run(FIT, f"--trainer.callbacks={__name__}.Terminate")
+    signal.signal(signal.SIGTERM, handler)
+    assert not Path("model.ckpt").exists()
 
 
 def test_text_never_becomes_a_formula():
@@ -114,6 +151,9 @@ def test_no_file_is_lost(tables):
         ("fit --data.train train.csv", "name the column of train.csv to predict"),
         ("fit --data.train absent.csv --data.targets y", "absent.csv does not exist"),
         ("fit --data.train train.csv --data.targets z", "train.csv has no column 'z'"),
+        ("fit --data.train train.csv --data.targets y --data.inputs a,b", r"write \[a,b\]$"),
+        ("fit --model.embedding Lonlat", "describes no embedding"),
+        ("fit --model.lr fast", "(?s:.*)Got value: fast$"),
         ("predict --data.predict new.csv", "pass --ckpt_path"),
         ("test --ckpt_path train.csv", "is not a checkpoint of a task"),
     ],

@@ -1,5 +1,7 @@
 """Training and evaluation in one process."""
 
+from copy import deepcopy
+
 import geoopt
 import pytest
 import torch
@@ -30,7 +32,7 @@ class Losses(Callback):
         self.losses = []
 
     def on_train_batch_end(self, trainer, task, outputs, *_):
-        self.losses.append(outputs["loss"].item())
+        self.losses.append(outputs["loss"].item() * task._unit)
 
 
 @pytest.mark.parametrize("name", cases.NAMES)
@@ -116,6 +118,28 @@ def test_a_bandwidth_trained_on_samples_ends_tuned_to_the_whole_support(stop):
     options = {"max_epochs": 2} if stop == "max_epochs" else {"max_epochs": 9, "callbacks": early}
     trainer(**options).fit(task, KernelDataModule((x, y)))
     assert task.layer.bandwidth == ExtrinsicSmoother(task.layer.embedding).fit(x, y).bandwidth
+
+
+@pytest.mark.parametrize(("optimizer", "unit"), [("adam", 1e-9), ("sgd", 1e6)])
+def test_training_does_not_depend_on_the_targets_unit(optimizer, unit):
+    (x, y), scales = cases.data("scalar", 60), []
+    for factor in (1, unit):
+        task = SmootherTask(Scale(3), bandwidth=0.5, optimizer=optimizer)
+        trainer(max_epochs=5).fit(task, KernelDataModule((x, factor * y)))
+        scales.append(task.layer.embedding.log_scale)
+    assert scales[0].abs().max() > 0.01
+    torch.testing.assert_close(*scales)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_fit_on_unsuitable_rows_leaves_the_task_as_it_was(trained):
+    (x, y), task = cases.data("classes", 30), SmootherClassifierTask(Scale(3))
+    if trained:
+        trainer(max_epochs=1).fit(task, KernelDataModule((x, y)))
+    before = deepcopy(task.state_dict())
+    with pytest.raises(ValueError, match="takes inputs"):
+        trainer(max_epochs=1).fit(task, KernelDataModule((x[:, :2], y == "low")))
+    torch.testing.assert_close(task.state_dict(), before, atol=0, rtol=0)
 
 
 def test_given_numbers_stay_fixed():

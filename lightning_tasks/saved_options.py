@@ -1,0 +1,51 @@
+"""The command line's options that a checkpoint supplies."""
+
+import inspect
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import lightning_tasks
+from lightning_tasks.arguments import is_custom
+from lightning_tasks.data import KernelDataModule
+
+
+def restore(options: Any) -> None:
+    """Complete a command's parsed `options`, in place, from the checkpoint at their `ckpt_path`."""
+    path = options.ckpt_path
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"the checkpoint {path} does not exist")
+    saved = torch.load(path, "cpu", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else {}
+    if "task" not in saved:
+        raise ValueError(f"{path} is not a checkpoint of a task")
+    if saved["task"] in lightning_tasks.__all__:
+        options.model.class_path = f"lightning_tasks.{saved['task']}"
+    options.model.init_args = type(options)(**_task_arguments(options, saved["hyper_parameters"]))
+    if options.data.train is not None:
+        # Otherwise a row could see its group, or be scored though it is in the support.
+        defaults = _defaults(KernelDataModule)
+        for name, value in saved.get(KernelDataModule.__name__, {}).get("options", {}).items():
+            if options.data[name] == defaults[name]:
+                options.data[name] = value
+
+
+def _task_arguments(options: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    """The `saved` ones, but for `shard` and the parts that only the user's code can build."""
+    tasks = (getattr(lightning_tasks, name) for name in lightning_tasks.__all__ if name.endswith("Task"))
+    defaults, arguments = _defaults(*tasks), dict(saved)
+    for name, value in vars(options.model.init_args).items():
+        if name not in saved or value in (saved[name], defaults.get(name, value)):
+            continue
+        if name != "shard" and not is_custom(saved[name]):
+            raise ValueError(
+                f"the task in {options.ckpt_path} has {name}={saved[name]!r}, which --model.{name} cannot "
+                "change: leave that option out, or fit again without --ckpt_path"
+            )
+        arguments[name] = value
+    return arguments
+
+
+def _defaults(*classes: type) -> dict[str, Any]:
+    return {name: p.default for cls in classes for name, p in inspect.signature(cls).parameters.items()}

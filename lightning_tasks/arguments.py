@@ -42,7 +42,7 @@ def built(**arguments: Any) -> dict[str, Any]:
         if is_custom(value):
             raise ValueError(
                 f"the checkpoint's {name} is a {value.removeprefix(_CUSTOM)}, which only your own code can "
-                f"build. Pass one, as in load_from_checkpoint(path, {name}=...), to load its weights into"
+                f"build. Pass one, as in load_from_checkpoint(path, {name}=...) or with --model.{name}"
             )
     if not isinstance(embedding := arguments["embedding"], nn.Module | None):
         arguments["embedding"] = _rebuilt(embedding)

@@ -124,9 +124,10 @@ def _summary(task: KernelTask) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """The message, less jsonargparse's account of how `--model` failed to be None as well."""
+    """The message with options as they are typed, less jsonargparse's note that `--model` is not None."""
     found = re.search(r"KernelTask'>, .*?Errors:\s+- (.*)\s- Expected a <class 'NoneType'>", str(error), re.S)
-    return found[1].strip() if found else str(error)
+    message = found[1].strip() if found else str(error)
+    return re.sub(r"\b(inputs|targets|decimal|encoding)=", r"--data.\1 ", message)
 
 
 def main(args: ArgsType = None) -> None:

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -158,8 +158,8 @@ class CsvFile:
                         problem += (advice or {}).get(name, "")
                     raise ValueError(f"{self.path}, column {name!r}, row {rows[index]}: {problem}") from None
             starts_long_file = len(rows) == step and all(len(chunks) == 1 for chunks in parts.values())
-            mark = None if verbatim or not starts_long_file else reader.mark or reader.likely
-            if mark and (whole := self._read_plain(places, numbers, mark)) is not None:
+            may_be_plain = starts_long_file and not verbatim and (reader.mark or reader.likely) == "."
+            if may_be_plain and (whole := self._read_plain(places, numbers)) is not None:
                 return whole
         if not all(parts.values()):
             raise ValueError(f"{self.path} has no rows below its header, row {self.header_row}")
@@ -168,27 +168,19 @@ class CsvFile:
             raise ValueError(f"{self.path}, row {rows[-1]}: this looks like a row of totals; remove it")
         return result
 
-    def _read_plain(
-        self, places: dict[str, int], numbers: Sequence[str], mark: str
-    ) -> dict[str, NDArray] | None:
+    def _read_plain(self, places: dict[str, int], numbers: Sequence[str]) -> dict[str, NDArray] | None:
         """The same columns by NumPy's much quicker parser, or None if any row needs more care."""
         numeric = {places[name] for name in numbers}
         dtype = np.dtype([("", float if place in numeric else object) for place in range(len(self.names))])
-        swap = str.maketrans(",.", ".,") if mark == "," else {}  # NumPy knows only decimal points.
-        options: dict[str, Any] = {
-            "delimiter": self.delimiter.translate(swap),
-            "quotechar": '"',
-            "comments": None,
-        }
+        layout: dict[str, Any] = {"delimiter": self.delimiter, "quotechar": '"', "skiprows": self.header_row}
         try:
             with self.path.open(encoding=self.dialect.encoding) as file:
-                lines = map(methodcaller("translate", swap), file) if swap else file
-                table = np.loadtxt(lines, dtype, skiprows=self.header_row, ndmin=1, **options)
+                table = np.loadtxt(file, dtype, comments=None, ndmin=1, **layout)
             columns = [table[field] for field in dtype.names or ()]
             if len(columns) == 1 or not all(map(_is_plain, columns)):
                 return None
             result = {
-                name: columns[place] if place in numeric else _labels(columns[place].tolist(), swap)
+                name: columns[place] if place in numeric else _labels(columns[place].tolist())
                 for name, place in places.items()
             }
         except ValueError:
@@ -213,8 +205,8 @@ def _ends_in_totals(first_cells: Sequence[str], columns: list[NDArray]) -> bool:
     return all(abs(column[-1] - column[:-1].sum()) <= 1e-3 * abs(column[-1]) for column in columns)
 
 
-def _labels(cells: Sequence[str], swap: dict[int, int] | None = None) -> NDArray:
-    tidied = {cell: _tidy(cell.translate(swap) if swap else cell) for cell in dict.fromkeys(cells)}
+def _labels(cells: Sequence[str]) -> NDArray:
+    tidied = {cell: _tidy(cell) for cell in dict.fromkeys(cells)}
     for cell, label in tidied.items():
         if not label or label in SPREADSHEET_ERRORS:
             problem = f"{label} is a spreadsheet's error, not a label" if label else "the cell is empty"

@@ -148,7 +148,7 @@ def test_no_file_is_lost(tables):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("fit --data.train train.csv", "name the column of train.csv to predict"),
+        ("fit --data.train train.csv", "name the column of train.csv to predict, with --data.targets"),
         ("fit --data.train absent.csv --data.targets y", "absent.csv does not exist"),
         ("fit --data.train train.csv --data.targets z", "train.csv has no column 'z'"),
         ("fit --data.train train.csv --data.targets y --data.inputs a,b", r"write \[a,b\]$"),

@@ -98,19 +98,18 @@ def test_a_long_file_reads_alike_by_the_quick_parser_and_the_careful_one(monkeyp
     quick, read_plain = [], CsvFile._read_plain
     monkeypatch.setattr(CsvFile, "_read_plain", lambda *a: quick.append(read_plain(*a)) or quick[-1])
     text = "site,a,y\n" + "".join(f"s{k % 3} ,{a!r},{y!r}\n" for k, (a, y) in enumerate(values.tolist()))
-    quoted, european = text.replace("s0 ", '"s0"'), text.replace(",", ";").replace(".", ",")
-    for variant in (text, quoted, european, text.replace("s0 ", ' "s0"', 1)):
+    for variant in (text, text.replace("s0 ", '"s0"'), text.replace("s0 ", ' "s0"', 1)):
         rows = read(variant)
         assert np.array_equal(torch.column_stack([rows.x, rows.y]), values)
         assert rows.groups.equal(torch.arange(2000) % 3)
-    assert [result is not None for result in quick] == [True, True, True, False]
+    assert [result is not None for result in quick] == [True, True, False]
     for last in ("s,1,x", "s,1,inf", "s,1,2,3", ",1,2", '"s,1,2', "Total,1,2"):
         with pytest.raises(ValueError, match="row 2002"):
             read(text + last)
 
 
 def test_the_quick_parser_keeps_labels_and_loses_no_row_to_a_stray_quote():
-    text = "a;y\n" + "0,5;1.2,x\n1,5;#b\n" * 600
+    text = "a;y\n" + "0.5;1.2,x\n1.5;#b\n" * 600
     assert set(read(text, SmootherClassifierTask(), group=None).y) == {"1.2,x", "#b"}
     with pytest.raises(ValueError, match="row 1202: unexpected end of data"):
         read(text + '1;"c\n2;d\n', SmootherClassifierTask(), group=None)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,22 +82,15 @@ def effective_sample_size(model: KernelLayer, query: Any) -> Tensor:
 @torch.no_grad()
 def heaviest(model: KernelLayer, query: Any, k: int = 5) -> Heaviest:
     """The `k` rows of the support, or all if fewer, that weigh most at `query` (..., *input shape)."""
-    if not isinstance(k, int) or k < 1:
+    if not isinstance(k, int | np.integer) or k < 1:
         raise ValueError(f"k must be a positive integer; got {k!r}")
     support, (points, shape) = stored_support(model), embedded(model, query)
     k = min(k, len(support.points))
-    if (
-        _is_local_mean(model)
-        and support.weights is None
-        and points.is_cpu
-        and points.shape[1] <= TREE_COLUMNS
-    ):
+    suits_a_tree = points.is_cpu and points.shape[1] <= TREE_COLUMNS
+    if suits_a_tree and _is_local_mean(model) and support.weights is None:
         found = _nearest_rows(model, support, points, k)
     else:
-        size = len(points), k
-        found = Heaviest(
-            points.new_empty(size, dtype=torch.int64), points.new_empty(size, dtype=torch.float64)
-        )
+        found = Heaviest(*(points.new_empty(len(points), k, dtype=t) for t in (torch.int64, torch.float64)))
 
         def record(rows: slice, weights: Tensor) -> None:
             found.rows[rows] = weights.abs().topk(k).indices
@@ -125,14 +119,11 @@ def _nearest_rows(model: KernelLayer, support: Support, points: Tensor, k: int) 
     from scipy.spatial import KDTree
 
     tree = support.derived("k-d tree", lambda: KDTree(support.points.numpy(), balanced_tree=False))
-    distances, rows = map(
-        torch.from_numpy, tree.query(points.numpy(), range(1, k + 1), workers=torch.get_num_threads())
-    )
-    bandwidth = model.bandwidth.item()
+    found = tree.query(points.numpy(), range(1, k + 1), workers=torch.get_num_threads())
+    (distances, rows), bandwidth = map(torch.from_numpy, found), model.bandwidth.item()
     log_mass = reduce(support, points, bandwidth, kernel=model.kernel.name)[1]
-    return Heaviest(
-        rows, (model.kernel.log_profile((distances / bandwidth).square()) - log_mass[:, None]).exp()
-    )
+    log_weights = model.kernel.log_profile((distances / bandwidth).square()) - log_mass[:, None]
+    return Heaviest(rows, log_weights.exp())
 
 
 def _visit_weights(model: KernelLayer, points: Tensor, record: Callable[[slice, Tensor], None]) -> None:

@@ -94,9 +94,8 @@ class GeodesicR2(_GeodesicMetric):
         super().__init__(manifold, **kwargs)
         # A rank that saw no batch contributes a flat, empty tensor of the metric's dtype, and no shape.
         self.add_state("entries", [], dist_reduce_fx="cat")
-        self.add_state(
-            "point_shape", torch.zeros(self._spaces[0].point_ndim, dtype=torch.int64), dist_reduce_fx="max"
-        )
+        no_shape = torch.zeros(self._spaces[0].point_ndim, dtype=torch.int64)
+        self.add_state("point_shape", no_shape, dist_reduce_fx="max")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,9 +109,8 @@ class GeodesicR2(_GeodesicMetric):
         self.entries.append(targets.flatten().clone())
 
     def compute(self) -> Tensor:
-        if not any(
-            len(part) for part in (self.entries if isinstance(self.entries, list) else [self.entries])
-        ):
+        parts = self.entries if isinstance(self.entries, list) else [self.entries]
+        if not any(map(len, parts)):
             return self.total * torch.nan
         targets = dim_zero_cat(self.entries).view(-1, *self.point_shape.tolist())
         if (targets == targets[0]).all():

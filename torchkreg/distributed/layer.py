@@ -59,10 +59,8 @@ class ShardedLayer(KernelLayer):
 
     def _store(self, x: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         # Each rank would number other labels in its own way.
-        if (
-            groups is not None
-            and np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups).dtype.kind not in "iu"
-        ):
+        labels = groups.cpu() if isinstance(groups, Tensor) else groups
+        if labels is not None and np.asarray(labels).dtype.kind not in "iu":
             raise ValueError("the groups of a sharded support must be integers, the same on every rank")
         self._store_part(x, y, sample_weight, groups)
         self.shard_rows = self.shards.counts(self.support_inputs)

@@ -44,12 +44,8 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
     def _pilot(self) -> Any:
         """An unsharded model that shares these parameters, on a sample of the embedded rows."""
         with torch.no_grad(), evaluating(self.embedding):
-            stored = (
-                self._stored_support().points,
-                self.support_targets,
-                self.support_weights,
-                self.support_groups,
-            )
+            points = self._stored_support().points
+            stored = points, self.support_targets, self.support_weights, self.support_groups
             pilot = self.plain(dict(zip(KernelLayer.FITTED, self._sample(PILOT_ROWS, *stored), strict=True)))
         pilot.embedding, pilot.solved = None, {}
         return pilot
@@ -69,9 +65,8 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
         if self.solver == "cg" or (self.solver is None and rows <= sizes.low_rank):
             return ConjugateGradients(problem, penalty)
         size = max(PILOT_ROWS, 4 * (self.max_rank or 0))
-        ids, *parts = self._sample(
-            size, self._row_ids(), problem.operator.points, problem.values, problem.weights
-        )
+        by_row = problem.operator.points, problem.values, problem.weights
+        ids, *parts = self._sample(size, self._row_ids(), *by_row)
         nystrom = ShardedNystrom(problem, penalty, self.plain()._problem(Support(*parts)), ids)
         if self.solver == "nystrom" or nystrom.converged or rows > sizes.cg:
             return nystrom
@@ -103,9 +98,8 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
 
     def _expansion(self, support: Support) -> tuple[Support, Tensor]:
         self._refresh(support)
-        graph = needs_graph(
-            support.points, support.values, support.weights, self.log_bandwidth, self.log_penalty
-        )
+        data = support.points, support.values, support.weights
+        graph = needs_graph(*data, self.log_bandwidth, self.log_penalty)
         if not graph and "expansion" in self._held:
             return self._held["expansion"]
         with torch.inference_mode(False), torch.set_grad_enabled(graph):
@@ -114,9 +108,8 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
                 solver, noise = self._solver(support), self._live_penalty() / problem.weights
                 coefficients = with_gradient(solver, problem, noise, self.coefficients, self.centres)
             operator: Any = problem.operator
-            points = (
-                operator.points if self.centres is None else operator.at_rows(operator.points, self.centres)
-            )
+            points = operator.points
+            points = points if self.centres is None else operator.at_rows(points, self.centres)
             points = points if graph else points.detach().clone()
             expansion = Support(points, coefficients[:-1], loop=self.loop, kept=not graph), coefficients[-1]
         if not graph:
@@ -128,9 +121,8 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
         """The solver behind the coefficients. Those that one device found are replaced if it would differ."""
         if "solver" not in self._held:
             points, values = support.points.detach().clone(), support.values.detach().clone()
-            solver = self._choose(
-                self._problem(Support(points, values, support.weights)), self.penalty.item()
-            )
+            problem = self._problem(Support(points, values, support.weights))
+            solver = self._choose(problem, self.penalty.item())
             if self.centres is not None or isinstance(solver, ShardedNystrom):
                 self._keep(solver, self.solved["problem"])
             self._held["solver"] = solver

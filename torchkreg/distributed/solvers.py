@@ -83,21 +83,16 @@ def with_gradient(
     def residual(
         solution: Tensor, values: Tensor, points: Tensor, bandwidth: Tensor, noise: Tensor
     ) -> Tensor:
-        live, alpha, offset = (
-            KernelOperator(points, bandwidth, operator.kernel, operator.loop),
-            solution[:-1],
-            solution[-1:],
-        )
+        live = KernelOperator(points, bandwidth, operator.kernel, operator.loop)
+        alpha, offset = solution[:-1], solution[-1:]
         if centres is None:
-            fitted = shards.own(
-                shards.total(evaluate(live, shards.gather(points, counts), points, alpha)), counts
-            )
+            part = evaluate(live, shards.gather(points, counts), points, alpha)
+            fitted = shards.own(shards.total(part), counts)
             return torch.cat([values - offset - fitted - noise * alpha, -alpha.sum(0, keepdim=True)])
         chosen = operator.at_rows(points, centres)
         pull = (values - offset - evaluate(live, points, chosen, alpha)) / noise
         top = evaluate(live, chosen, points, pull) - evaluate(live, chosen, chosen, alpha) / shards.size
         return torch.cat([top, pull.sum(0, keepdim=True)])
 
-    return implicit(
-        coefficients, inverse, residual, problem.values, operator.points, operator.bandwidth, noise[:, None]
-    )
+    inputs = problem.values, operator.points, operator.bandwidth, noise[:, None]
+    return implicit(coefficients, inverse, residual, *inputs)

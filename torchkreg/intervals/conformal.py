@@ -61,9 +61,7 @@ class Conformal:
             _require_honest_errors(model)
         else:
             held_out(model, validation)
-            self.validation = tuple(
-                p.detach().clone() if isinstance(p, Tensor) else deepcopy(p) for p in validation
-            )
+            self.validation = deepcopy([p.detach() if isinstance(p, Tensor) else p for p in validation])
         self._state: tuple[Fingerprint, dict[str, Any]] | None = None
         self._calibrations: dict[str, Any] = {}
 

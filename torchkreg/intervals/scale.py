@@ -95,9 +95,8 @@ class ErrorScale:
         reach = torch.ones_like(blind)
         for rank in (2**k for k in reversed(range((len(rows) - 1).bit_length()))):
             change = self._change(difference, rows[: len(distances)], rows[neighbours[:, rank]])
-            reach = torch.where(
-                change > half, reach.minimum(distances[:, rank].mean() * half / change), reach
-            )
+            halfway = distances[:, rank].mean() * half / change
+            reach = torch.where(change > half, reach.minimum(halfway), reach)
         return reach * self.nearness.spread
 
     def _fit_rise(self, gaps: Tensor, sizes: Tensor, reach: Tensor) -> Tensor:

@@ -84,10 +84,8 @@ def decision_surface(
     surface, ax = _surface(model, grid).reshape(resolution, resolution, -1), axes(ax, (5.8, 4.2))
     if surface.shape[2] == 1:
         colours = LinearSegmentedColormap.from_list("classes", ["C0", "white", "C1"])
-        ax.contourf(
-            across, up, surface[..., 0], np.linspace(-2, 2, 17), cmap=colours, extend="both", alpha=0.8
-        )
         margins = [surface[..., 0]]
+        ax.contourf(across, up, margins[0], np.linspace(-2, 2, 17), cmap=colours, extend="both", alpha=0.8)
     else:
         margins = [surface[..., k] - np.delete(surface, k, 2).max(2) for k in range(surface.shape[2])]
         for k, margin in enumerate(margins):
@@ -96,10 +94,8 @@ def decision_surface(
     handles: list[Artist] = []
     for k, name in enumerate(model.classes.tolist()):
         style: Any = {"color": f"C{k}", "marker": MARKERS[k % len(MARKERS)], "edgecolor": "white", "lw": 0.3}
-        dots = x[rows[labels[rows] == k]]
-        handles.append(
-            ax.scatter(dots[:, 0], dots[:, 1], s=1.5 * dot_size(len(rows)), label=str(name), **style)
-        )
+        dots, size = x[rows[labels[rows] == k]], 1.5 * dot_size(len(rows))
+        handles.append(ax.scatter(dots[:, 0], dots[:, 1], s=size, label=str(name), **style))
     handles.append(_boundary(ax, across, up, margins, "boundary", "black", "solid"))
     if reference is not None:
         values = array(reference(grid), "the reference").reshape(resolution, resolution)
@@ -108,10 +104,8 @@ def decision_surface(
     ax.set(xlim=across[[0, -1]], ylim=up[[0, -1]])
     ax.set_xlabel(names[0], parse_math=False)
     ax.set_ylabel(names[1], parse_math=False)
-    legend = ax.legend(
-        handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
-    )
-    for text in legend.get_texts():
+    beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+    for text in ax.legend(handles=handles, fontsize="small", **beside).get_texts():
         text.set_parse_math(False)
     return ax
 

@@ -131,9 +131,7 @@ def _on_globe(lonlat: np.ndarray, view: tuple[float, float]) -> tuple[np.ndarray
 
 def _frame_globe(ax: Axes, view: tuple[float, float]) -> Circle:
     meridians = np.stack(np.meshgrid(np.arange(-180.0, 180, 30), np.linspace(-90, 90, 181)), -1)
-    parallels = np.stack(
-        np.meshgrid(np.linspace(-180, 180, 361), np.arange(-60.0, 90, 30), indexing="ij"), -1
-    )
+    parallels = np.stack(np.meshgrid(np.arange(-180.0, 181), np.arange(-60.0, 90, 30), indexing="ij"), -1)
     for lines in meridians, parallels:
         ax.plot(*_on_globe(lines, view), **GRATICULE)
     outline = Circle((0, 0), 1, fill=False, edgecolor="0.2", linewidth=0.8, zorder=3)

@@ -33,9 +33,8 @@ def penalty_curve(model: KernelRidge, penalties: Any = None, *, ax: Axes | None 
     chosen = _penalty(model)
     path = model.path(chosen * np.logspace(-3, 3, 49) if penalties is None else penalties)
     order = path.penalties.argsort()
-    penalties, loss, gcv = (
-        array(t[order], "the path") for t in (path.penalties, path.leave_one_out, path.gcv)
-    )
+    curves = path.penalties, path.leave_one_out, path.gcv
+    penalties, loss, gcv = (array(curve[order], "the path") for curve in curves)
     ax = axes(ax)
     ax.loglog(penalties, loss, label="leave-one-out")
     ax.loglog(penalties, gcv, "--", label="GCV")

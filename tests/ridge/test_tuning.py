@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import geoopt
 import numpy as np
 import pytest
@@ -7,9 +9,13 @@ from tests.ridge import dense
 from tests.ridge.dense import sample
 from tests.shared_data import held_out_predictions, load
 from torchkreg import KernelRidge, KernelRidgeDiscriminant, RateRule, embeddings, manifolds
-from torchkreg.datasets import holder_regression, two_class_mixture
+from torchkreg.datasets import hidden_sphere, holder_regression, two_class_mixture
 from torchkreg.ridge import tuning as ridge_tuning
+from torchkreg.ridge.path import measure
+from torchkreg.ridge.penalties import walk
 from torchkreg.solvers import choice
+from torchkreg.solvers.conjugate_gradients import HELD_OUT_FOLDS, ConjugateGradients, folds
+from torchkreg.solvers.single_penalties import SinglePenalties
 
 
 def least_loss(x, y, bandwidths, penalties, column="leave_one_out", **data):
@@ -137,9 +143,9 @@ def test_magsat():
 def test_growing_rats():
     data, space = load("rat_calvaria.csv"), manifolds.KendallShapes(8)
     shapes = manifolds.preshape(torch.tensor(data.to_numpy(float)[:, 2:]).reshape(-1, 8, 2))
-    folds = np.unique(data.rat, return_inverse=True)[1] % 5
+    by_rat = np.unique(data.rat, return_inverse=True)[1] % 5
     predictions = held_out_predictions(
-        lambda: KernelRidge(output=space), np.log(data.age_days), shapes, folds
+        lambda: KernelRidge(output=space), np.log(data.age_days), shapes, by_rat
     )
     assert space.dist2(torch.tensor(predictions), shapes).mean().sqrt() <= 0.0276
 
@@ -150,3 +156,66 @@ def test_erp_covariances():
         lambda: KernelRidgeDiscriminant(embeddings.LogEuclidean()), data["cov"], data["label"]
     )
     assert np.mean(predictions == data["label"]) >= 0.945
+
+
+def test_a_low_polynomial_gives_way_once_there_are_rows_for_more():
+    x, y, _ = hidden_sphere(2500, seed=4)
+    query, _, truth = hidden_sphere(2000, seed=5)
+    assert (KernelRidge().fit(x, y).predict(query) - truth).square().mean() < 0.17  # The best quadratic: 0.19
+
+
+@pytest.mark.parametrize("guess", [1e-9, 1e5])
+def test_a_walk_leaves_either_plateau(guess):
+    def scores(penalties):
+        kept = 1 / (1 + penalties)
+        return 1 + (1 - kept) ** 2 + kept**2
+
+    assert 0.5 < walk(scores, guess, 1e-12, 1e6)[0] < 2
+
+
+def test_held_out_and_left_out_losses_are_compared_in_one_unit(monkeypatch):
+    monkeypatch.setitem(choice.SIZES, "cpu", choice.Sizes(40, 80, 600, 800))
+    x, y = sample(500, 3, 1, noise=0.3)
+    model = KernelRidge(bandwidth=1, penalty=1).fit(x, y)
+    problem = model._problem(model._stored_support())
+    problem.values[folds(problem, HELD_OUT_FOLDS) == 0] *= 3
+    losses = []
+    for bandwidths in [(8, 0.3), (0.3, 8)]:
+        tuner = ridge_tuning.Tuner(
+            problem, lambda _: lambda f, rows: (f - problem.values[rows]).square().sum(2), None, None, Mock()
+        )
+        trial = ridge_tuning.Sample(tuner, problem.present())
+        losses.append({h: trial.at(h, 1.0).loss for h in bandwidths})
+        assert len(trial.units) == 2
+    held = [trial._loss(ConjugateGradients(trial.problem.at(h), 1.0)) for h in (8, 0.3)]
+    for loss in losses:
+        assert loss[8] / loss[0.3] == pytest.approx(held[0] / held[1], rel=0.01)
+
+
+def test_fine_detail_in_few_dimensions_outlasts_the_centres(monkeypatch):
+    monkeypatch.setattr(ridge_tuning, "FIRST_ROWS", 250)
+    monkeypatch.setattr(ridge_tuning, "WHOLE_ROWS", 300)
+    monkeypatch.setitem(choice.SIZES, "cpu", choice.Sizes(100, 500, 600, 1000))
+    x, query = torch.rand(1200, dtype=torch.float64), torch.linspace(0, 1, 500).double()
+    model = KernelRidge(max_rank=40).fit(x, (300 * x).sin() + 0.3 * torch.randn(1200))
+    assert model.report.solver == "cg"
+    assert (model.predict(query) - (300 * query).sin()).square().mean() < 0.03
+
+
+def test_a_tiny_penalty_gets_a_larger_preconditioner():
+    x, y = sample(1500, 4, 1)
+    easy, hard = (KernelRidge(bandwidth=1, penalty=p, solver="cg").fit(x, y).report for p in (1, 1e-6))
+    assert hard.rank > 2 * easy.rank
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_factor_for_each_penalty_gives_the_path_of_the_eigendecomposition(intercept, grouped):
+    (x, y), penalties = sample(450, 5), torch.tensor([1e-6, 0.05, 3], dtype=torch.float64)
+    data = {"groups": torch.randint(60, (450,)), "sample_weight": torch.rand(450)} if grouped else {}
+    model = KernelRidge(bandwidth=1, penalty=1, intercept=intercept).fit(x, y, **data)
+    problem, path = model._problem(model._stored_support(), model.support_groups), model.path(penalties)
+    for rough, tolerance in [(False, 1e-7), (True, 1e-4)]:
+        found = measure(problem, SinglePenalties(problem, rough), penalties, model._errors(problem.present()))
+        expected = path.leave_one_out, path.gcv, path.degrees_of_freedom
+        torch.testing.assert_close(found[:3], expected, rtol=tolerance, atol=0)

@@ -8,23 +8,26 @@ bandwidth, one sweep gives the best penalty.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from torchkreg import search
-from torchkreg.bandwidths import log_grid
+from torchkreg.bandwidths import log_grid, spread
 from torchkreg.errors import ConvergenceError
 from torchkreg.progress import progress
 from torchkreg.ridge.path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
 from torchkreg.ridge.penalties import Scores, scan, walk
 from torchkreg.solvers import Problem, Solver, choose
-from torchkreg.solvers.choice import sizes_for
+from torchkreg.solvers.choice import needs_centres
+from torchkreg.solvers.conjugate_gradients import HARD, ConjugateGradients
 from torchkreg.solvers.nystrom import shuffled
+from torchkreg.solvers.single_penalties import SinglePenalties
 
 WHOLE_ROWS = 800  # Up to here every bandwidth is tried on every row.
 FIRST_ROWS = 512
+SPECTRUM_ROWS = 1000  # Past here, factors for a few penalties are quicker than an eigendecomposition.
 GROWTH = 6
 WALK_ROWS = 2**17  # Past here only the penalty is chosen again.
 PATCHES = 4
@@ -32,7 +35,9 @@ LEAST_PENALTY = 1e-12  # Of the total weight. Under this, rounding would decide 
 ROUGH = 1e-3  # The tolerance that is enough to compare candidates.
 CG_ITERATIONS = 100  # A candidate that needs more is passed over, so that the final solve converges.
 CLEARLY = 1.1  # A loss this many times another is clearly worse.
+WORTHWHILE = 2e-3  # The share of the loss that repays trying a bandwidth between two steps.
 OCTAVE = math.log(2)
+STEP, REACH = 2**0.5, 65  # A walk multiplies the bandwidth by the first, and by at most the second in all.
 
 
 class Choice(NamedTuple):
@@ -62,9 +67,9 @@ class Tuner:
             penalty = HORI_STEP * HORI_COUNT / 2
         with progress("choosing the bandwidth and penalty") as self.bar:
             if bandwidth is None:
-                chosen = self._everywhere(Sample(self, rows[: sizes[0]]), penalty)
+                chosen = self._everywhere(first := Sample(self, rows[: sizes[0]]), penalty)
                 for size in sizes[1:]:
-                    chosen = self._nearby(rows[:size], chosen)
+                    chosen = self._nearby(rows[:size], chosen, first)
                 _, bandwidth, penalty = _finite(chosen)
             elif self.rule != "hori":
                 for size in sorted({sizes[0], sizes[-1]}):
@@ -89,17 +94,21 @@ class Tuner:
         search.minimise(lambda h: sample.at(math.exp(h), penalty).loss, grid, OCTAVE, basins=2, widen=4)
         return sample.best
 
-    def _nearby(self, rows: Tensor, start: Choice) -> Choice:
+    def _nearby(self, rows: Tensor, start: Choice, first: "Sample") -> Choice:
         sample = Sample(self, rows)
         if len(rows) > WALK_ROWS:
             return sample.at(start.bandwidth, start.penalty)
         for candidate in (start, *self._finer(rows, start)):
             sample.at(candidate.bandwidth, candidate.penalty)
-
-        def loss(log_bandwidth: float) -> float:
-            return sample.at(math.exp(log_bandwidth), sample.best.penalty).loss
-
-        search.minimise(loss, [math.log(sample.best.bandwidth)], OCTAVE / 2, basins=0, widen=12)
+        # Past the points' spread the fit is nearly a low polynomial. That wins on few rows of many
+        # dimensions, and stays a local minimum once more rows can resolve the rest.
+        if sample.best.bandwidth > (width := spread(sample.problem.operator.points)):
+            local = sample.at(width / STEP, first.at(width / STEP, first.guess(width / STEP)).penalty)
+            if sample.best.loss < local.loss < CLEARLY * sample.best.loss:
+                sample.walk(local.bandwidth, 1.01 * width)
+        bandwidth, hoped = sample.walk(sample.best.bandwidth, REACH * sample.best.bandwidth)
+        if len(rows) == len(self.problem.present()) and hoped < (1 - WORTHWHILE) * sample.best.loss:
+            sample.at(bandwidth, sample.guess(bandwidth))
         return sample.best
 
     def _finer(self, rows: Tensor, start: Choice) -> list[Choice]:
@@ -125,11 +134,18 @@ class Sample:
         limits = replace(limits, tolerance=max(ROUGH, limits.tolerance), max_iterations=CG_ITERATIONS)
         self.tuner, self.errors = tuner, tuner.errors(rows)
         self.problem = replace(tuner.problem.take(rows), limits=limits)
+        self.chooses_penalty = tuner.rule not in (None, "hori")
         self.tried: list[Choice] = []
+        self.units: dict[bool, float] = {}  # A factor for held-out losses, and one for left-out losses.
 
     @property
     def best(self) -> Choice:
         return min(self.tried, key=lambda choice: choice.loss)
+
+    def guess(self, bandwidth: float) -> float:
+        """A penalty to start from. The best one falls as the bandwidth grows, at least as its square does."""
+        near = min(self.tried, key=lambda choice: abs(math.log(choice.bandwidth / bandwidth)))
+        return near.penalty * ((near.bandwidth / bandwidth) ** 2 if self.chooses_penalty else 1)
 
     def at(self, bandwidth: float, guess: float | None) -> Choice:
         """The best penalty for `bandwidth`, which is `guess` unless the rule is to choose one."""
@@ -137,9 +153,33 @@ class Sample:
             if abs(math.log(choice.bandwidth / bandwidth)) < 0.02:
                 return choice
         self.tuner.bar.update()
-        penalty, loss = self._penalty(self.problem.at(bandwidth), guess)
-        self.tried.append(Choice(loss, bandwidth, penalty))
+        penalty, loss, solver = self._penalty(self.problem.at(bandwidth), guess)
+        self.tried.append(self._comparable(Choice(loss, bandwidth, penalty), solver == "cg"))
         return self.tried[-1]
+
+    def walk(self, start: float, widest: float) -> tuple[float, float]:
+        """The bandwidth of the minimum nearest to `start`, and the loss to be hoped for there."""
+
+        def scores(bandwidths: Tensor) -> Tensor:
+            return bandwidths.new_tensor([self.at(h, self.guess(h)).loss for h in bandwidths.tolist()])
+
+        return walk(scores, start, start / REACH, widest, ratio=STEP)
+
+    def _comparable(self, choice: Choice, held_out: bool) -> Choice:
+        """`choice` in the units of the first loss.
+
+        A held-out fifth may be harder or easier than all the rows, by more than the candidates differ.
+        So where both kinds of loss occur, one candidate is scored both ways.
+        """
+        if self.units and held_out not in self.units:
+            both = self.best if held_out else choice
+            problem = self.problem.at(both.bandwidth)
+            solver = self._solver(problem, both.penalty)
+            factor = solver.factor if isinstance(solver, ConjugateGradients) else None
+            other = self._loss(ConjugateGradients(problem, both.penalty, factor))
+            if 0 < other < math.inf and 0 < both.loss < math.inf:
+                self.units[held_out] = both.loss / other if held_out else other / both.loss
+        return choice._replace(loss=choice.loss * self.units.setdefault(held_out, 1.0))
 
     def descend(self, top: float, guess: float | None) -> list[float]:
         """Try log bandwidths from under `top`, an octave apart, until the fit falls apart. Returns them."""
@@ -154,48 +194,50 @@ class Sample:
 
     def _solver(self, problem: Problem, penalty: float) -> Solver:
         """Tuning may take any accurate solver, but must judge centres as the final fit will use them."""
-        name, sizes = self.tuner.solver, sizes_for(problem.device)
-        if name is None and len(self.tuner.problem) > sizes.cg and len(problem) > 2 * WHOLE_ROWS:
+        name, whole = self.tuner.solver, self.tuner.problem.at(problem.operator.bandwidth.item())
+        if name is None and len(problem) > 2 * WHOLE_ROWS and needs_centres(whole):
             name = "nystrom"
         if name in ("nystrom", "exact"):
             return choose(problem, penalty, name)
         return choose(problem, penalty, tuning=True)
 
-    def _penalty(self, problem: Problem, guess: float | None) -> tuple[float, float]:
-        if self.tuner.rule in (None, "hori"):
+    def _penalty(self, problem: Problem, guess: float | None) -> tuple[float, float, str]:
+        """The best penalty, its loss, and the name of the solver that scored it."""
+        if not self.chooses_penalty:
             assert guess is not None
-            return guess, self._loss(self._solver(problem, guess))
+            return guess, self._loss(solver := self._solver(problem, guess)), solver.name
         floor, ceiling = LEAST_PENALTY * problem.total_weight, 100 * problem.total_weight
         least = floor if guess is None else min(max(floor, guess / 100), ceiling / 1e4)
         while True:
             solver = self._solver(problem, least)
             if solver.name == "cg":
-                return walk(self._scores(solver), guess or least, floor, ceiling)
+                solver.penalty = (
+                    guess or least
+                )  # The preconditioner, not yet made, need serve no smaller one.
+                solvable = cast(ConjugateGradients, solver).factor.error / (HARD * len(problem))
+                start = max(solver.penalty, solvable)
+                return *walk(self._scores(solver), start, floor, ceiling, stride=2), solver.name
+            if solver.name == "exact" and guess is not None and len(problem) > SPECTRUM_ROWS:
+                return *walk(self._scores(solver, few=True), guess, floor, ceiling), solver.name
             passes = 1 if solver.name == "nystrom" else 2  # It streams all its rows for each.
             penalty, loss = scan(self._scores(solver), least, ceiling, passes)
             if penalty > 1.01 * least or least == floor:
-                return penalty, loss
+                return penalty, loss, solver.name
             least = max(floor, least / 1e3)
 
-    def _scores(self, solver: Solver) -> Scores:
-        sweep, column = solver.sweep(), int(self.tuner.rule == "gcv")
+    def _scores(self, solver: Solver, few: bool = False) -> Scores:
+        """With `few`, too few penalties will be asked for to repay an eigendecomposition."""
+        problem, column = solver.problem, int(self.tuner.rule == "gcv")
+        sweep = SinglePenalties(problem, rough=True) if few and solver.name == "exact" else solver.sweep()
 
         def scores(penalties: Tensor) -> Tensor:
-            losses = measure(solver.problem, sweep, penalties.to(solver.problem.device), self.errors)[column]
+            losses = measure(problem, sweep, penalties.to(problem.device), self.errors)[column]
             return losses.nan_to_num(torch.inf, torch.inf).cpu()
 
         return scores
 
     def _loss(self, solver: Solver) -> float:
-        problem, penalty = solver.problem, solver.problem.values.new_full((1,), solver.penalty)
-        if solver.name != "exact":
-            return self._scores(solver)(penalty).item()
-        try:  # One inverse is several times cheaper than an eigendecomposition.
-            predictions = solver.left_out(penalty[0])[None]
-        except torch.linalg.LinAlgError:
-            return math.inf
-        errors = self.errors(predictions, torch.arange(len(problem), device=problem.device))
-        return (errors @ problem.weights).nan_to_num(torch.inf, torch.inf).item() / problem.total_weight
+        return self._scores(solver, few=True)(solver.problem.values.new_full((1,), solver.penalty)).item()
 
 
 def _sample_sizes(n: int) -> list[int]:

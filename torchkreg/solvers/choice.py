@@ -7,11 +7,13 @@ import torch
 from torchkreg.solvers import exact, memory
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients, largest_rank
 from torchkreg.solvers.low_rank import DEFAULT_RANK, LowRank
-from torchkreg.solvers.nystrom import Nystrom
+from torchkreg.solvers.nystrom import Nystrom, shuffled
+from torchkreg.solvers.operator import matrix
 from torchkreg.solvers.pivoting import pivoted_cholesky
 from torchkreg.solvers.problem import Problem, Solver
 
 SOLVERS = {solver.name: solver for solver in (exact.Exact, LowRank, ConjugateGradients, Nystrom)}
+PROBE_ROWS, FEW_COLUMNS, NEGLIGIBLE = 512, 4, 1e-9
 
 
 class Sizes(NamedTuple):
@@ -30,6 +32,17 @@ def sizes_for(device: torch.device) -> Sizes:
     return SIZES.get(device.type, SIZES["cuda"])
 
 
+def needs_centres(problem: Problem) -> bool:
+    """Whether passes over all pairs cost too much, even though they skip the distant ones."""
+    n, most, operator = len(problem), sizes_for(problem.device).cg, problem.operator
+    if n <= most:
+        return False
+    points = operator.points.detach()[shuffled(torch.arange(n, device=problem.device))[: 2 * PROBE_ROWS]]
+    entries = matrix(points[::2], points[1::2], operator.bandwidth.detach(), operator.kernel)
+    # Skipping goes by whole blocks, and only helps in few dimensions, where it leaves a few times too many.
+    return points.shape[1] > FEW_COLUMNS or 3 * (entries > NEGLIGIBLE).double().mean().item() * n**2 > most**2
+
+
 def choose(problem: Problem, penalty: float, name: str | None = None, tuning: bool = False) -> Solver:
     """The solver called `name`, or else the quickest of the most accurate ones that `problem` can afford.
 
@@ -40,7 +53,7 @@ def choose(problem: Problem, penalty: float, name: str | None = None, tuning: bo
     n, sizes = len(problem), sizes_for(problem.device)
     if n <= sizes.small // (4 if tuning else 1):
         return exact.Exact(problem, penalty)
-    if n > sizes.cg:
+    if needs_centres(problem):
         return Nystrom(problem, penalty)
     if n > sizes.low_rank:
         nystrom = Nystrom(problem, penalty, patience=1 / 4)

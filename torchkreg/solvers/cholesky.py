@@ -28,6 +28,49 @@ def substitute(factor: Tensor, load: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
 
+def _upper_factor(
+    operator: KernelOperator, noise: Tensor, narrow: bool, panels: list[Tensor] | None = None
+) -> Tensor:
+    """U with U′U = K + diag(noise), in float32 if `narrow`. `panels` then collects the float64 matrix."""
+    n, device = len(noise), noise.device
+    points, upper = operator.points.detach(), memory.empty(n, n, device, narrow)
+    for start in range(0, n, PANEL):
+        rows = slice(start, start + PANEL)
+        panel, done = upper[rows, start:], upper[:start, start:]
+        wide = memory.empty(len(panel), n - start, device) if narrow else panel
+        fill(wide, points[rows], points[start:], operator.bandwidth, operator.kernel)
+        wide.diagonal().add_(noise[rows])
+        if narrow:
+            panel.copy_(wide).clamp_min_(1e-12)  # Products of smaller entries would be denormal.
+        panel.addmm_(done[:, : len(panel)].mT, done, alpha=-1)
+        corner, failed = torch.linalg.cholesky_ex(panel[:, : len(panel)])
+        if panels is None:
+            require_definite(failed)
+        else:
+            panels.append(wide)
+        panel[:, : len(panel)] = corner.mT
+        rest = panel[:, len(panel) :]
+        torch.linalg.solve_triangular(corner, rest, upper=False, out=rest)
+    return upper
+
+
+def inverse_root(operator: KernelOperator, noise: Tensor, narrow: bool) -> Tensor:
+    """The triangular Z with Z Z′ = (K + diag(noise))⁻¹, in float32 if `narrow`."""
+    root = _upper_factor(operator, noise, narrow).triu_()
+    # Torch has no triangular inverse, and solving for the identity takes three times the work.
+    for start in range(0, len(root), PANEL):
+        stop = start + PANEL
+        corner, rest = root[start:stop, start:stop], root[start:stop, stop:]
+        identity = torch.eye(len(corner), dtype=root.dtype, device=root.device)
+        inverse = torch.linalg.solve_triangular(corner, identity, upper=True)
+        corner.copy_(inverse)
+        root[:start, start:stop] = root[:start, start:stop] @ inverse
+        row = rest.clone()
+        rest.zero_()
+        root[:stop, stop:].addmm_(root[:stop, start:stop], row, alpha=-1)
+    return root
+
+
 class Cholesky:
     """Applies (K + diag(`noise`))⁻¹ to float64 accuracy, without a graph.
 
@@ -52,25 +95,7 @@ class Cholesky:
     @cached_property
     def factor(self) -> Tensor:
         """In the lower triangle. The rest is never written."""
-        operator, n, device = self.operator, len(self.noise), self.noise.device
-        points, upper = operator.points.detach(), memory.empty(n, n, device, self.rough)
-        for start in range(0, n, PANEL):
-            rows = slice(start, start + PANEL)
-            panel, done = upper[rows, start:], upper[:start, start:]
-            wide = memory.empty(len(panel), n - start, device) if self.rough else panel
-            fill(wide, points[rows], points[start:], operator.bandwidth, operator.kernel)
-            wide.diagonal().add_(self.noise[rows])
-            if self.rough:
-                self.panels.append(wide)
-                panel.copy_(wide).clamp_min_(1e-12)  # Products of smaller entries would be denormal.
-            panel.addmm_(done[:, : len(panel)].mT, done, alpha=-1)
-            corner, failed = torch.linalg.cholesky_ex(panel[:, : len(panel)])
-            if not self.rough:
-                require_definite(failed)
-            panel[:, : len(panel)] = corner.mT
-            rest = panel[:, len(panel) :]
-            torch.linalg.solve_triangular(corner, rest, upper=False, out=rest)
-        return upper.mT
+        return _upper_factor(self.operator, self.noise, self.rough, self.panels if self.rough else None).mT
 
     def _refined(self, load: Tensor) -> Tensor | None:
         solution, residual, previous = torch.zeros_like(load), load, 1.0

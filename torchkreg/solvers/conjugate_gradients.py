@@ -28,6 +28,8 @@ FOLDS = 10
 HELD_OUT_FOLDS = 5  # A sweep scores one of this many.
 FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The default preconditioner's largest size.
 RANK_PER_ROOT = 8  # At this rank over √n, making the preconditioner costs about as much as iterating.
+# Iterations grow as the root of the factor's mean error over the penalty. Past this, more rank repays itself.
+HARD = 15
 PENALTIES_AT_ONCE, BAND = 16, 20
 
 
@@ -63,9 +65,13 @@ class ConjugateGradients(Solver):
         n = int(problem.operator.total(problem.weights.new_tensor(len(problem))))
         balanced = int(RANK_PER_ROOT * n**0.5)
         rank = problem.limits.max_rank or max(16, min(largest_rank(n, problem.device), balanced))
-        if given is not None and (given.converged or len(given.rows) >= rank):
+        if given is None or not (given.converged or len(given.rows) >= rank):
+            given = pivoted_cholesky(problem.operator, problem.weights, self.penalty, min(n, rank))
+        most = problem.limits.max_rank or min(largest_rank(n, problem.device), 5 * balanced, n // 2)
+        if given.converged or given.error <= HARD * n * self.penalty or most < 1.5 * len(given.rows):
             return given
-        return pivoted_cholesky(problem.operator, problem.weights, self.penalty, min(n, rank))
+        self._given = given = None  # Its memory is needed.
+        return pivoted_cholesky(problem.operator, problem.weights, n * self.penalty, most)
 
     @cached_property
     def _system(self) -> Systems:

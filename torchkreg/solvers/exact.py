@@ -11,6 +11,7 @@ from torchkreg.solvers.cholesky import Cholesky, require_definite, substitute
 from torchkreg.solvers.implicit import implicit
 from torchkreg.solvers.operator import fill, matrix
 from torchkreg.solvers.problem import Problem, Report, Solution, Solver, as_load, bordered, fit_rows
+from torchkreg.solvers.single_penalties import SinglePenalties
 from torchkreg.solvers.spectrum import Spectrum
 from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
 
@@ -111,6 +112,9 @@ class Exact(Solver):
     def left_out(self, penalty: Tensor) -> Tensor:
         problem, operator = self.problem, self.problem.operator
         graph = needs_graph(operator.points, operator.bandwidth, penalty, problem.weights)
+        if is_concrete() and not (graph or needs_graph(problem.values) or in_forward_mode()):
+            require_room(len(problem), SOLVE_MATRICES, problem.device)
+            return problem.values - SinglePenalties(problem).at(penalty.item())[1][0]
         require_room(len(problem), GRAPH_MATRICES if graph else SWEEP_MATRICES, problem.device)
         system = matrix(operator.points, operator.points, operator.bandwidth, operator.kernel)
         return dense_left_out(problem, Dense(system + (penalty / problem.weights).diag(), is_concrete()))

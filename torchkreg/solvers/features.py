@@ -94,8 +94,7 @@ class Features:
         factor, identity = torch.linalg.cholesky(self.system(square, penalty)), torch.ones_like(square[0])
         mixing = torch.linalg.solve_triangular(factor.mT, identity.diag(), upper=True)
         maker = ResidualMaker(problem, self._combined(mixing), mixing.mT @ projected, -identity[None], False)
-        rows, _, residuals = zip(*maker.blocks(left_out_together(problem)), strict=True)
-        return problem.values.index_add(0, torch.cat(rows), -torch.cat(residuals, 1)[0])
+        return problem.values - maker.joined(left_out_together(problem))[1][0]
 
     def spectrum(self) -> Spectrum:
         square, projected = self.known_moments

@@ -6,7 +6,7 @@ With rows scaled by √w, the residuals are M y, and a group's left-out residual
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -65,6 +65,17 @@ class ResidualMaker:
                 continue
             for rows in tiles(same, size * max(rank, count * targets)):
                 yield self._block(rows.flatten(), *recomputed(self._small_groups, rows, coordinates))
+
+    def joined(self, members: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The residuals and the left-out residuals (P, n, C) of all rows, in order."""
+        # Small parts kept between large tiles would stop the allocator from reusing the tiles' memory.
+        residuals, left_out = (
+            self.gains.new_zeros(len(self.gains), *self.problem.values.shape) for _ in range(2)
+        )
+        for rows, *parts in self.blocks(members):
+            for whole, part in zip((residuals, left_out), parts, strict=True):
+                whole.index_add_(1, rows, cast(Tensor, part))
+        return residuals, left_out
 
     def _residuals(self, rows: Tensor, basis: Tensor, coordinates: Tensor) -> Tensor:
         residuals = (basis @ coordinates.flatten(1)).unflatten(1, coordinates.shape[1:]).transpose(0, 1)

@@ -36,6 +36,7 @@ ROUGH = 1e-3  # The tolerance that is enough to compare candidates.
 CG_ITERATIONS = 100  # A candidate that needs more is passed over, so that the final solve converges.
 CLEARLY = 1.1  # A loss this many times another is clearly worse.
 WORTHWHILE = 2e-3  # The share of the loss that repays trying a bandwidth between two steps.
+STEEPEST = 8  # The power of the bandwidth that the best penalty is expected to follow, at most.
 OCTAVE = math.log(2)
 STEP, REACH = 2**0.5, 65  # A walk multiplies the bandwidth by the first, and by at most the second in all.
 
@@ -144,8 +145,11 @@ class Sample:
 
     def guess(self, bandwidth: float) -> float:
         """A penalty to start from. The best one falls as the bandwidth grows, at least as its square does."""
-        near = min(self.tried, key=lambda choice: abs(math.log(choice.bandwidth / bandwidth)))
-        return near.penalty * ((near.bandwidth / bandwidth) ** 2 if self.chooses_penalty else 1)
+        near, *others = sorted(self.tried, key=lambda choice: abs(math.log(choice.bandwidth / bandwidth)))
+        power = 2.0
+        if others and abs(step := math.log(others[0].bandwidth / near.bandwidth)) > OCTAVE / 3:
+            power = min(max(power, math.log(near.penalty / others[0].penalty) / step), STEEPEST)
+        return near.penalty * ((near.bandwidth / bandwidth) ** power if self.chooses_penalty else 1)
 
     def at(self, bandwidth: float, guess: float | None) -> Choice:
         """The best penalty for `bandwidth`, which is `guess` unless the rule is to choose one."""

@@ -16,6 +16,11 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_plain() -> bool:
+    """Whether nothing records or transforms operations, so that they may work in place."""
+    return not torch.is_grad_enabled() and is_concrete() and not in_forward_mode()
+
+
 def needs_graph(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchkreg.kernels import Kernel, gaussian
-from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
+from torchkreg.tracing import in_forward_mode, is_concrete, is_plain, needs_graph
 
 # Elements in a tile's largest temporary. A CPU wants it in cache, a GPU wants few launches.
 TILE_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
@@ -80,6 +80,8 @@ class LogKernel:
             scaled = (query - centre) / self.bandwidth
             s = (-2 * scaled) @ points.mT
             s = s.add_(norms).add_(torch.linalg.vecdot(scaled, scaled).unsqueeze(-1))
+        if self.kernel.log_profile is gaussian:
+            return s.mul_(gaussian(1.0))
         return smooth_log_profile(self.kernel, s)
 
     def _by_coordinate(self, query: Tensor) -> Tensor:
@@ -137,27 +139,46 @@ def map_rows(
     slices = list(row_slices(rows, elements_per_row, device))
     if len(slices) <= 1:
         return tile(slice(None))
+    if is_plain():
+        return _filled(tile, slices, rows, dim)
     large = len(slices) > (32 if device.type == "cpu" else 8)
-    recompute = large and torch.is_grad_enabled() and is_concrete() and not in_forward_mode()
+    recompute = large and is_concrete() and not in_forward_mode()
     parts = [checkpoint(tile, rows, use_reentrant=False) if recompute else tile(rows) for rows in slices]
     return tuple(torch.cat(part, dim) for part in zip(*parts, strict=True))
+
+
+def _filled(
+    tile: Callable[[slice], tuple[Tensor, ...]], slices: list[slice], rows: int, dim: int
+) -> tuple[Tensor, ...]:
+    """Unlike `cat`, this never holds the result twice, so the allocator can reuse its pages."""
+    results: list[Tensor] = []
+    for part in slices:
+        pieces = tile(part)
+        results = results or [p.new_empty(*p.shape[:dim], rows, *p.shape[dim:][1:]) for p in pieces]
+        for result, piece in zip(results, pieces, strict=True):
+            result.narrow(dim, part.start, piece.shape[dim]).copy_(piece)
+    return tuple(results)
 
 
 def normalise(
     logits: Tensor, log_weights: Tensor | None, query_groups: Tensor | None, point_groups: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Turn log K (..., m, n) into weights that sum to 1, and the log of each row's mass (..., m)."""
+    """Turn log K (..., m, n) into weights that sum to 1, and the log of each row's mass (..., m).
+
+    It may overwrite `logits`.
+    """
     if log_weights is not None:
         logits = logits + log_weights.unsqueeze(-2)
     if query_groups is not None and point_groups is not None:
         logits = logits.masked_fill(query_groups.unsqueeze(-1) == point_groups.unsqueeze(-2), -torch.inf)
     peak = logits.detach().amax(-1, keepdim=True)
+    in_place, shift = is_plain(), peak.clamp_min(torch.finfo(peak.dtype).min)
     # Where it underflows, `exp` is up to fifty times as slow as `exp2`.
-    weights = (logits - peak.clamp_min(torch.finfo(peak.dtype).min)).mul_(LOG2_E).exp2_()
+    weights = (logits.sub_(shift) if in_place else logits - shift).mul_(LOG2_E).exp2_()
     # The peak alone weighs 1, so a smaller mass means a row with no support, whose gradient is 0.
     mass = weights.sum(-1, keepdim=True)
     mass = mass.masked_fill(mass == 0, 1)
-    return weights / mass, (mass.log() + peak).squeeze(-1)
+    return weights.div_(mass) if in_place else weights / mass, (mass.log() + peak).squeeze(-1)
 
 
 def average(

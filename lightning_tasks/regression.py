@@ -8,7 +8,7 @@ from torchmetrics import Metric
 from lightning_tasks.arguments import EmbeddingLike, OutputLike, built
 from lightning_tasks.data import Rows
 from lightning_tasks.task import RIDGE_SUPPORT_SIZE, KernelTask
-from torchkreg import checks, manifolds
+from torchkreg import manifolds
 from torchkreg.metrics import GeodesicError, GeodesicR2
 from torchkreg.ridge import KernelRidge
 from torchkreg.smoother import ExtrinsicSmoother
@@ -18,10 +18,7 @@ class RegressionTask(KernelTask):
     """Its loss is the squared error, geodesic if there is an `output`. It also logs `rmse` and `r2`."""
 
     def checked_targets(self, y: Tensor, name: str) -> Tensor:
-        if (output := self.layer.output) is None:
-            return y
-        points = y.unsqueeze(-1) if y.ndim == 1 else y
-        return output.check(points.to(checks.precision(y)), name).reshape(y.shape)
+        return self.layer._checked_targets(y, 1, name)
 
     def _loss_unit(self, rows: Rows) -> float:
         """About the targets' variance: in small units Adam's ε stalls training, and large ones upset SGD."""

@@ -89,10 +89,15 @@ class SupportModule(StoredModule):
         if self._checks_values or always_check:
             checks.require_finite(x, "x", leading)
             checks.require_finite(y, "y", leading)
-            if self.output is not None:
-                points = y.unsqueeze(-1) if y.ndim == leading else y
-                y = self.output.check(points.to(checks.precision(y)), "y").reshape(y.shape)
+            y = self._checked_targets(y, leading, "y")
         return x, y, leading
+
+    def _checked_targets(self, y: Tensor, leading: int, name: str) -> Tensor:
+        """`y`, moved exactly onto the output manifold if there is one."""
+        if self.output is None:
+            return y
+        points = y.unsqueeze(-1) if y.ndim == leading else y
+        return self.output.check(points.to(checks.precision(y)), name).reshape(y.shape)
 
     def _leading(self, x: Tensor, y: Tensor) -> int:
         if self.output is not None and not self.output.takes_scalars and y.ndim > self.output.point_ndim:

@@ -16,9 +16,14 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    """Whether only plain torch operations can be differentiated here."""
+    return not is_concrete() or in_forward_mode()
+
+
 def is_plain() -> bool:
     """Whether nothing records or transforms operations, so that they may work in place."""
-    return not torch.is_grad_enabled() and is_concrete() and not in_forward_mode()
+    return not torch.is_grad_enabled() and not is_traced()
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:

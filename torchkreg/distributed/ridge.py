@@ -87,7 +87,7 @@ class ShardedKernelRidge(ShardedLayer, KernelRidge):
     # ---- Predicting
 
     def _from_coefficients(self, query: Tensor, support: Support) -> Tensor:
-        (expansion, offset), bandwidth = self._expansion(support), self.log_bandwidth.double().exp()
+        (expansion, offset), bandwidth = self._expansion(support), self._live_bandwidth()
         if self.centres is not None:
             return kernel_sum(query.double(), expansion, bandwidth, self.kernel) + offset
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchkreg.errors import ConvergenceError
 from torchkreg.local_linear import moments
-from torchkreg.tracing import in_forward_mode, is_concrete
+from torchkreg.tracing import is_traced
 
 MAX_ITERATIONS = 1000
 
@@ -15,7 +15,7 @@ MAX_ITERATIONS = 1000
 def tilted(weights: Tensor, query: Tensor, points: Tensor, ridge: Tensor, tolerance: float) -> Tensor:
     """Local linear weights (..., m, n) from kernel ones, `query` (..., m, r) and `points` (..., n, r)."""
     centre = weights @ points
-    if is_concrete() and not in_forward_mode():
+    if not is_traced():
         direction = _Solve.apply(weights, points, ridge, query - centre, tolerance)
     else:  # A tracer cannot follow an iteration to its end.
         around = points.unsqueeze(-3) - centre.unsqueeze(-2)

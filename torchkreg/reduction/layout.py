@@ -22,6 +22,15 @@ def _unit(largest: Tensor) -> Tensor:
     return torch.ldexp(torch.ones_like(largest), -torch.frexp(largest).exponent.clamp(-limit, limit))
 
 
+def origin_between(low: Tensor, high: Tensor) -> Tensor:
+    """What to subtract from values in this range, since errors scale with their distance from 0.
+
+    It is the point of the range nearest to 0, which keeps small non-negative means, such as class
+    probabilities, accurate in relative terms.
+    """
+    return low.clamp_min(0) + high.clamp_max(0)
+
+
 class Layout:
     """What depends on the points (B, n, D), log weights and groups, but not on values or bandwidth.
 
@@ -89,10 +98,8 @@ class Prepared:
 
     def __init__(self, layout: Layout, values: Tensor) -> None:
         self.layout, self.values = layout, values.detach()
-        # Errors scale with the values' distance from 0. Shifting them no further than their range
-        # keeps small non-negative means, such as class probabilities, accurate in relative terms.
         low, high = self.values.amin(1, keepdim=True), self.values.amax(1, keepdim=True)
-        self.origin = low.clamp_min(0) + high.clamp_max(0)
+        self.origin = origin_between(low, high)
         self.unit = _unit(torch.maximum(high - self.origin, self.origin - low))
         self._columns: dict[tuple[torch.dtype, bool], Columns] = {}
 

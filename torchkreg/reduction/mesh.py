@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchkreg.kernels import KERNELS
+from torchkreg.reduction.layout import origin_between
 
 if TYPE_CHECKING:
     from torchkreg.reduction.support import Support
@@ -72,7 +73,7 @@ def average(
 ) -> tuple[Tensor, Tensor]:
     """The mean (m, C) and float64 log mass (m,), as `Support.average` gives them."""
     gaussian, narrower = KERNELS["gaussian"], bandwidth / math.sqrt(2)
-    origin = support.values.detach().amin(0).clamp_min(0) + support.values.detach().amax(0).clamp_max(0)
+    origin = origin_between(*support.values.detach().aminmax(dim=0))
     # Rounding at the nodes then scales with the range.
     shifted = support.with_values(support.values - origin)
     node_means, node_log_mass = shifted.direct_average(mesh.nodes, narrower, gaussian, None)

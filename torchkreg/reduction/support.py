@@ -14,7 +14,7 @@ from torchkreg.kernels import Kernel, gaussian, is_built_in
 from torchkreg.reduction import autograd, mesh, torch_loop
 from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.reduction.small import small_mean
-from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph, without_autocast
+from torchkreg.tracing import in_forward_mode, is_concrete, is_traced, needs_graph, without_autocast
 
 T = TypeVar("T")
 
@@ -135,8 +135,8 @@ class Support:
         self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None, validate: bool
     ) -> Tensor:
         """The mean of `average`. A query with no support is an error if `validate`, and NaN otherwise."""
-        plain = self.loop is None and query.is_cpu and is_concrete()
-        if plain and not in_forward_mode() and autograd.choose_loop(query, self.points) == "torch":
+        plain = self.loop is None and query.is_cpu and not is_traced()
+        if plain and autograd.choose_loop(query, self.points) == "torch":
             left_out = None
             if query_groups is not None and self.groups is not None:
                 left_out = query_groups.unsqueeze(-1) == self.groups.unsqueeze(-2)
@@ -161,7 +161,7 @@ class Support:
             rows = query.shape[:-1]
             query_groups = None if query_groups is None else query_groups.expand(rows).reshape(-1)
             query, nodes = query.reshape(-1, query.shape[-1]), None
-            if kernel.log_profile is gaussian and is_concrete() and not in_forward_mode():
+            if kernel.log_profile is gaussian and not is_traced():
                 nodes = mesh.mesh_for(query, self, bandwidth, query_groups is not None)
             if nodes is None:
                 mean, log_mass = self.direct_average(query, bandwidth, kernel, query_groups)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchkreg.kernels import Kernel, gaussian
-from torchkreg.tracing import in_forward_mode, is_concrete, is_plain, needs_graph
+from torchkreg.tracing import is_concrete, is_plain, is_traced, needs_graph
 
 # Elements in a tile's largest temporary. A CPU wants it in cache, a GPU wants few launches.
 TILE_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
@@ -28,22 +28,20 @@ class LogKernel:
     """log K between any queries (..., m, D) and fixed points (..., n, D), as (..., m, n) in float64.
 
     `bandwidth` has the shape of the leading dimensions, or none. `precision` is the dtype whose
-    stated error the result must meet. A `small` job never makes a GPU wait.
+    stated error the result must meet. Without `wait`, nothing is read back from a GPU.
     """
 
     def __init__(
-        self, points: Tensor, bandwidth: Tensor, kernel: Kernel, precision: torch.dtype, small: bool = False
+        self, points: Tensor, bandwidth: Tensor, kernel: Kernel, precision: torch.dtype, wait: bool = True
     ) -> None:
-        self.kernel, self.precision, self.small = kernel, precision, small
+        self.kernel, self.precision, self.wait = kernel, precision, wait
         self.points = points.double()
         self.bandwidth = bandwidth[..., None, None] if bandwidth.ndim else bandwidth
 
     @property
     def expansion(self) -> tuple[Tensor, Tensor, Tensor] | None:
         # Reading the radius would stall a GPU, so there it is read only when the job repays that.
-        worthwhile = self.points.is_cpu or (
-            self.points.is_cuda and self.points.shape[-1] > 16 and not self.small
-        )
+        worthwhile = self.points.is_cpu or (self.points.is_cuda and self.points.shape[-1] > 16 and self.wait)
         return self._expansion if self.kernel.max_slope < torch.inf and worthwhile and is_concrete() else None
 
     @cached_property
@@ -80,8 +78,6 @@ class LogKernel:
             scaled = (query - centre) / self.bandwidth
             s = (-2 * scaled) @ points.mT
             s = s.add_(norms).add_(torch.linalg.vecdot(scaled, scaled).unsqueeze(-1))
-        if self.kernel.log_profile is gaussian:
-            return s.mul_(gaussian(1.0))
         return smooth_log_profile(self.kernel, s)
 
     def _by_coordinate(self, query: Tensor) -> Tensor:
@@ -106,14 +102,15 @@ class LogKernel:
 
     def _may_use_cdist(self, query: Tensor) -> bool:
         """It has only a first derivative, is slow on a GPU, and squares before the bandwidth can rescale."""
-        if not (query.is_cpu and is_concrete()) or in_forward_mode() or needs_graph(query, self.points):
+        if not query.is_cpu or is_traced() or needs_graph(query, self.points):
             return False
         return self.bandwidth.numel() == 1 and 1e-100 < self.bandwidth.item() < 1e100
 
 
 def smooth_log_profile(kernel: Kernel, s: Tensor) -> Tensor:
+    """log K, differentiable at coincident points too. It may overwrite `s`."""
     if kernel.log_profile is gaussian:
-        return gaussian(s)
+        return s.mul_(gaussian(1.0))
     # A square root has no derivative at 0, so coincident points take the profile's tangent there.
     zero = s.new_zeros(())
     tangent = kernel.log_profile(zero) + (kernel.slope(zero) * s if kernel.slope else 0)
@@ -142,7 +139,7 @@ def map_rows(
     if is_plain():
         return _filled(tile, slices, rows, dim)
     large = len(slices) > (32 if device.type == "cpu" else 8)
-    recompute = large and is_concrete() and not in_forward_mode()
+    recompute = large and not is_traced()
     parts = [checkpoint(tile, rows, use_reentrant=False) if recompute else tile(rows) for rows in slices]
     return tuple(torch.cat(part, dim) for part in zip(*parts, strict=True))
 
@@ -193,7 +190,7 @@ def average(
 ) -> tuple[Tensor, Tensor]:
     """The mean (B, m, C), in the dtype of `values`, and the float64 log mass (B, m)."""
     small = query.is_cuda and query.shape[1] * points.numel() <= SMALL_GPU_WORK
-    log_kernel = LogKernel(points, bandwidth, kernel, values.dtype, small)
+    log_kernel = LogKernel(points, bandwidth, kernel, values.dtype, wait=not small)
     wide_values = values.double()
 
     def tile(rows: slice) -> tuple[Tensor, Tensor]:

@@ -12,12 +12,12 @@ from torchkreg import checks
 from torchkreg.embeddings.base import evaluating
 from torchkreg.layer import KernelLayer
 from torchkreg.reduction import Support
-from torchkreg.ridge.state import digest, is_traced, outside_transforms
+from torchkreg.ridge.state import digest, outside_transforms
 from torchkreg.solvers import KernelOperator, Limits, Problem, Solver, choose, episodes
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.operator import kernel_sum
 from torchkreg.solvers.problem import LEAST_WEIGHT, with_gradient
-from torchkreg.tracing import needs_graph, without_autocast
+from torchkreg.tracing import is_traced, needs_graph, without_autocast
 
 TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itself, and breaks for a larger.
 

@@ -13,11 +13,10 @@ from torchkreg.embeddings.base import evaluating
 from torchkreg.kernels import KERNELS, KernelLike
 from torchkreg.ridge.base import SolvedLayer
 from torchkreg.ridge.path import Errors, PenaltyPath, path
-from torchkreg.ridge.state import is_traced
 from torchkreg.ridge.tuning import Tuner
 from torchkreg.solvers import SOLVERS, Limits, Problem, Report
 from torchkreg.solvers.exact import Exact
-from torchkreg.tracing import without_autocast
+from torchkreg.tracing import is_traced, without_autocast
 
 RULES = {None: "leave_one_out", "gcv": "gcv", "hori": "hori"}
 

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.forward_ad import unpack_dual
 
-from torchkreg.tracing import in_forward_mode, is_concrete
-
 Call = Callable[[Callable[[], Any]], Any]
 
 
@@ -26,11 +24,6 @@ def digest(*tensors: Tensor | None) -> str:
             hashed.update(str(tuple(tensor.shape)).encode())
             hashed.update(tensor.detach().to("cpu", torch.float64).contiguous().numpy().data)
     return hashed.hexdigest()[:32]
-
-
-def is_traced() -> bool:
-    """Whether only plain torch operations can be differentiated here."""
-    return not is_concrete() or in_forward_mode()
 
 
 def outside_transforms(module: nn.Module, may_break_graph: bool) -> Call | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchkreg.kernels import Kernel, gaussian
 from torchkreg.reduction.torch_loop import EXPANSION_LIMIT, smooth_log_profile
 from torchkreg.solvers.operator import from_logs, matrix
-from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
+from torchkreg.tracing import is_concrete, is_traced, needs_graph
 
 WIDE = 16  # Past this width, differences of every coordinate would cost too much memory.
 
@@ -38,7 +38,7 @@ def kernel_matrices(
 
 def _squared_distances(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     centre = points.detach()[..., :1, :].double()
-    if not is_concrete() or in_forward_mode() or query.shape[:-2] != points.shape[:-2]:
+    if is_traced() or query.shape[:-2] != points.shape[:-2]:
         far = query - centre
         return _expand(points - centre, far, far.square().sum(-1, keepdim=True))
     near, far = (rows.to(torch.float64, copy=True).sub_(centre) for rows in (points, query))

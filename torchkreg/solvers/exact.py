@@ -13,7 +13,7 @@ from torchkreg.solvers.operator import fill, matrix
 from torchkreg.solvers.problem import Problem, Report, Solution, Solver, as_load, bordered, fit_rows
 from torchkreg.solvers.single_penalties import SinglePenalties
 from torchkreg.solvers.spectrum import Spectrum
-from torchkreg.tracing import in_forward_mode, is_concrete, needs_graph
+from torchkreg.tracing import is_concrete, is_traced, needs_graph
 
 SOLVE_MATRICES, SWEEP_MATRICES, GRAPH_MATRICES = 1, 5, 10  # How many n × n matrices each job holds.
 
@@ -31,7 +31,7 @@ class Dense:
 
     def __init__(self, system: Tensor, validate: bool) -> None:
         # Tracers cannot enter the implicit rule, and differentiate the factor instead.
-        self.system, self.traced = system, not is_concrete() or in_forward_mode()
+        self.system, self.traced = system, is_traced()
         self.factor, failed = torch.linalg.cholesky_ex(system if self.traced else system.detach())
         if validate:
             require_definite(failed)
@@ -112,7 +112,7 @@ class Exact(Solver):
     def left_out(self, penalty: Tensor) -> Tensor:
         problem, operator = self.problem, self.problem.operator
         graph = needs_graph(operator.points, operator.bandwidth, penalty, problem.weights)
-        if is_concrete() and not (graph or needs_graph(problem.values) or in_forward_mode()):
+        if not (is_traced() or graph or needs_graph(problem.values)):
             require_room(len(problem), SOLVE_MATRICES, problem.device)
             return problem.values - SinglePenalties(problem).at(penalty.item())[1][0]
         require_room(len(problem), GRAPH_MATRICES if graph else SWEEP_MATRICES, problem.device)

@@ -15,16 +15,9 @@ from torchkreg.tracing import is_concrete
 LEAST_LOG = -120.0
 
 
-class _ByDifferences(LogKernel):
-    expansion = None  # Judging its accuracy would read a value.
-
-
 def matrix(query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel, wait: bool = True) -> Tensor:
     """K (..., m, n) in float64, differentiable. Without `wait`, nothing is read back from a GPU."""
-    log_kernel = (LogKernel if wait or points.is_cpu else _ByDifferences)(
-        points, bandwidth, kernel, torch.float64
-    )
-    return from_logs(log_kernel.in_tiles(query))
+    return from_logs(LogKernel(points, bandwidth, kernel, torch.float64, wait).in_tiles(query))
 
 
 def from_logs(logs: Tensor) -> Tensor:

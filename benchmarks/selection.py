@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Result, best_times, seconds, speedup, timed
-from torchkreg import ExtrinsicSmoother, datasets
+from torchkreg import ExtrinsicSmoother, datasets, learn_embedding
 from torchkreg.embeddings import Scale
-from torchkreg.selection import learn_embedding
 
 
 def learned(embedding: nn.Module, x: Tensor, y: Tensor, query: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lightning_tasks.data import Rows
 from torchkreg import distributed
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.stored import StoredModule
 from torchkreg.reduction.shards import Shards
-from torchkreg.stored import StoredModule
 
 
 class Facts(StoredModule):

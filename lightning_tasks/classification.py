@@ -14,9 +14,9 @@ from torchmetrics.classification import MulticlassAccuracy
 from lightning_tasks.arguments import EmbeddingLike, built
 from lightning_tasks.data import Rows
 from lightning_tasks.task import RIDGE_SUPPORT_SIZE, KernelTask
-from torchkreg.discriminant import KernelRidgeDiscriminant, _codes
-from torchkreg.labels import MANY_CLASSES, Labels
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.core.labels import MANY_CLASSES, Labels
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant, _codes
+from torchkreg.layers.smoother import ExtrinsicSmoother
 
 LEAST_PROBABILITY = 1e-6  # Keeps the loss finite for a row whose class is not in the support.
 

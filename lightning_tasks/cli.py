@@ -22,7 +22,7 @@ from lightning_tasks.data.module import Names
 from lightning_tasks.predictions import PredictionWriter
 from lightning_tasks.task import KernelTask
 from lightning_tasks.units import common_units
-from torchkreg.errors import ConvergenceError
+from torchkreg.core.errors import ConvergenceError
 
 # With no limit given, training ends with the epoch that reaches either.
 DEFAULT_STEPS, DEFAULT_EPOCHS = 1000, 100

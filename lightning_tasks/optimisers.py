@@ -10,9 +10,9 @@ import geoopt
 import torch
 from torch import nn
 
-from torchkreg import checks
+from torchkreg.core import checks
 from torchkreg.embeddings import Scale
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
 from torchkreg.learning.parameters import trainable
 
 _CLASSES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {

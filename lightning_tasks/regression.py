@@ -9,9 +9,9 @@ from lightning_tasks.arguments import EmbeddingLike, OutputLike, built
 from lightning_tasks.data import Rows
 from lightning_tasks.task import RIDGE_SUPPORT_SIZE, KernelTask
 from torchkreg import manifolds
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.metrics import GeodesicError, GeodesicR2
-from torchkreg.ridge import KernelRidge
-from torchkreg.smoother import ExtrinsicSmoother
 
 
 class RegressionTask(KernelTask):

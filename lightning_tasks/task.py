@@ -13,10 +13,10 @@ from lightning_tasks.optimisers import Descent
 from torchkreg.distributed.layer import ShardedLayer, rows_by_rank
 from torchkreg.embeddings.base import evaluating
 from torchkreg.embeddings.checked import size
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.ridge import KernelRidge
 from torchkreg.learning import warm_start
 from torchkreg.learning.parameters import trainable, tuned
-from torchkreg.ridge import KernelRidge
 
 RIDGE_SUPPORT_SIZE = 512  # A ridge's step costs the cube of this.
 STARTING_ROWS = 4096  # The most that the starting bandwidth is tuned on.

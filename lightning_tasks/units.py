@@ -7,8 +7,8 @@ from torch.nn.functional import one_hot
 from lightning_tasks.data import Rows
 from lightning_tasks.task import STARTING_ROWS, KernelTask
 from torchkreg.embeddings import Scale
+from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.learning.parameters import standardise, uneven_columns
-from torchkreg.smoother import ExtrinsicSmoother
 
 MOST_COLUMNS = 64
 

@@ -9,8 +9,8 @@ from torch import nn
 import torchkreg as tk
 from tests import shared_data
 from torchkreg.distributed.layer import ShardedLayer
-from torchkreg.intervals import Conformal, Interval, conformal
-from torchkreg.intervals.quantile import RankedScores
+from torchkreg.uncertainty import Conformal, Interval, conformal
+from torchkreg.uncertainty.quantile import RankedScores
 
 REGRESSORS = {
     "smoother": tk.ExtrinsicSmoother,

@@ -6,9 +6,8 @@ import torch
 from matplotlib.contour import ContourSet
 
 import torchkreg as tk
-from torchkreg import plot
-from torchkreg.intervals import Conformal
-from torchkreg.selection import select_embedding
+from torchkreg import plot, select_embedding
+from torchkreg.uncertainty import Conformal
 
 plt.switch_backend("agg")
 

@@ -1,15 +1,15 @@
 """Kernel regression as PyTorch layers, for data on manifolds."""
 
 from torchkreg import datasets, diagnostics, embeddings, functional, manifolds
-from torchkreg.bandwidths import RateRule
-from torchkreg.discriminant import KernelRidgeDiscriminant
-from torchkreg.errors import ConvergenceError
-from torchkreg.intervals import Conformal
-from torchkreg.kernels import Kernel
+from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.kernels import Kernel
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.smoother import ExtrinsicSmoother
+from torchkreg.learning.selection import learn_embedding, select_embedding
 from torchkreg.manifolds import frechet_mean
-from torchkreg.ridge import KernelRidge
-from torchkreg.selection import learn_embedding, select_embedding
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.tuning.bandwidths import RateRule
+from torchkreg.uncertainty import Conformal
 
 __all__ = [
     "Conformal",

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg import checks, manifolds
+from torchkreg import manifolds
+from torchkreg.core import checks
 from torchkreg.embeddings import Angles, Directions, LonLat
 from torchkreg.embeddings.checked import count
 from torchkreg.manifolds.linalg import matrix_exp, unpack_symmetric

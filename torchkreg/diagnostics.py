@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchkreg.core.kernels import is_built_in
+from torchkreg.core.progress import progress
 from torchkreg.embeddings.base import evaluating
-from torchkreg.kernels import is_built_in
-from torchkreg.layer import KernelLayer
-from torchkreg.nearness import Nearness, embedded, reduce, stored_support
-from torchkreg.progress import progress
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.reduction import Support
 from torchkreg.reduction.torch_loop import row_slices
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.uncertainty.nearness import Nearness, embedded, reduce, stored_support
 
 __all__ = ["Heaviest", "distance_to_support", "effective_sample_size", "heaviest", "is_far"]
 

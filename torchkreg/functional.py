@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.kernels import KernelLike, as_kernel
+from torchkreg.core import checks
+from torchkreg.core.kernels import KernelLike, as_kernel
+from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.reduction import Support
 from torchkreg.reduction.torch_loop import LogKernel
-from torchkreg.tracing import is_concrete, without_autocast
 
 __all__ = ["KernelAverage", "kernel_average", "kernel_matrix"]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from torchkreg import checks
+from torchkreg.core import checks
 from torchkreg.manifolds import NotUniqueWarning, frechet_mean
 from torchkreg.manifolds.output import OutputSpace
 

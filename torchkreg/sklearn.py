@@ -19,15 +19,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
 from torch import nn
 
-from torchkreg import checks
-from torchkreg.bandwidths import RateRule
-from torchkreg.discriminant import KernelRidgeDiscriminant
-from torchkreg.kernels import KernelLike
-from torchkreg.layer import KernelLayer
+from torchkreg.core import checks
+from torchkreg.core.kernels import KernelLike
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.manifolds import frechet_mean
-from torchkreg.ridge import KernelRidge
-from torchkreg.smoother import ExtrinsicSmoother
 from torchkreg.solvers import Limits
+from torchkreg.tuning.bandwidths import RateRule
 
 __all__ = ["KernelRidgeClassifier", "KernelRidgeRegressor", "SmootherClassifier", "SmootherRegressor"]
 

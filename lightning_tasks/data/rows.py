@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from torchkreg import checks
+from torchkreg.core import checks
 from torchkreg.distributed.layer import spread_rows
 
 

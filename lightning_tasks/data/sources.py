@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from lightning_tasks.data import examples
 from lightning_tasks.data.csv_file import CsvFile, Dialect
 from lightning_tasks.data.rows import Rows, labels, numbers
-from torchkreg import checks
+from torchkreg.core import checks
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,8 @@ from torch.utils.data import DataLoader
 
 from lightning_tasks import KernelDataModule, PredictionWriter
 from tests.lightning import cases
-from torchkreg import distributed
-from torchkreg.discriminant import KernelRidgeDiscriminant
+from torchkreg import ExtrinsicSmoother, KernelRidge, KernelRidgeDiscriminant, distributed
 from torchkreg.metrics import GeodesicError, GeodesicR2
-from torchkreg.ridge import KernelRidge
-from torchkreg.smoother import ExtrinsicSmoother
 
 FIXED = {"bandwidth": 0.3, "penalty": 0.1, "tolerance": 1e-11}
 LAYERS = {

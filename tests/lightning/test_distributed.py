@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from tests.lightning import cases, ranks
-from torchkreg import distributed
+from torchkreg import KernelRidge, distributed
 from torchkreg.distributed.layer import spread_rows
-from torchkreg.ridge import KernelRidge
 
 
 @pytest.fixture(scope="module")

@@ -20,11 +20,8 @@ from lightning_tasks import (
 from tests import reference
 from tests.lightning import cases
 from tests.lightning.cases import trainer
-from torchkreg import datasets
-from torchkreg.discriminant import KernelRidgeDiscriminant
+from torchkreg import ExtrinsicSmoother, KernelRidge, KernelRidgeDiscriminant, datasets
 from torchkreg.embeddings import Scale
-from torchkreg.ridge import KernelRidge
-from torchkreg.smoother import ExtrinsicSmoother
 
 
 class Losses(Callback):

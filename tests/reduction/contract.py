@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests import reference
+from torchkreg.core.kernels import KERNELS
 from torchkreg.functional import kernel_average
-from torchkreg.kernels import KERNELS
 from torchkreg.reduction import fused
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from tests.reduction.triton_without_a_gpu import compiling
-from torchkreg.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS
 from torchkreg.reduction import plan, triton_loop
 from torchkreg.reduction.passes import Pass, Side, all_rows
 from torchkreg.reduction.triton_loop import variants

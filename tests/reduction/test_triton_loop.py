@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 from tests import reference
 from tests.reduction.contract import DTYPES, FusedLoopContract
 from tests.reduction.triton_without_a_gpu import compiling, interpreting
+from torchkreg.core.kernels import KERNELS
 from torchkreg.functional import kernel_average
-from torchkreg.kernels import KERNELS
 from torchkreg.reduction import fused, triton_loop
 from torchkreg.reduction.passes import Pass, Side, all_rows
 from torchkreg.reduction.triton_loop import splits, variants

@@ -5,8 +5,8 @@ import torch
 
 from tests.ridge import dense
 from tests.ridge.dense import close
+from torchkreg import KernelRidgeDiscriminant as Discriminant
 from torchkreg.datasets import two_class_mixture
-from torchkreg.discriminant import KernelRidgeDiscriminant as Discriminant
 
 
 def blobs(classes, n=60, gap=6):

@@ -3,8 +3,7 @@ import torch
 
 from tests.ridge import dense
 from tests.ridge.dense import close, sample
-from torchkreg.discriminant import KernelRidgeDiscriminant
-from torchkreg.ridge import KernelRidge
+from torchkreg import KernelRidge, KernelRidgeDiscriminant
 from torchkreg.solvers import choice
 
 each_intercept = pytest.mark.parametrize("intercept", [True, False])

@@ -11,9 +11,8 @@ from torch import nn
 
 from tests.ridge import dense
 from tests.ridge.dense import close, sample
-from torchkreg import ConvergenceError, Kernel
+from torchkreg import ConvergenceError, Kernel, KernelRidge
 from torchkreg.embeddings import Scale
-from torchkreg.ridge import KernelRidge
 from torchkreg.solvers import SOLVERS
 
 each_solver = pytest.mark.parametrize("solver", SOLVERS)

@@ -3,8 +3,8 @@ import torch
 
 from tests.ridge import dense
 from tests.ridge.dense import close, sample
-from torchkreg.errors import ConvergenceError
-from torchkreg.ridge import KernelRidge
+from torchkreg import KernelRidge
+from torchkreg.core.errors import ConvergenceError
 from torchkreg.solvers import KernelOperator, choice, cholesky, memory
 from torchkreg.solvers.conjugate_gradients import folds
 

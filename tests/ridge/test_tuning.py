@@ -10,12 +10,12 @@ from tests.ridge.dense import sample
 from tests.shared_data import held_out_predictions, load
 from torchkreg import KernelRidge, KernelRidgeDiscriminant, RateRule, embeddings, manifolds
 from torchkreg.datasets import hidden_sphere, holder_regression, two_class_mixture
-from torchkreg.ridge import tuning as ridge_tuning
-from torchkreg.ridge.path import measure
-from torchkreg.ridge.penalties import walk
 from torchkreg.solvers import choice
 from torchkreg.solvers.conjugate_gradients import HELD_OUT_FOLDS, ConjugateGradients, folds
 from torchkreg.solvers.single_penalties import SinglePenalties
+from torchkreg.tuning import ridge as ridge_tuning
+from torchkreg.tuning.path import measure
+from torchkreg.tuning.penalties import walk
 
 
 def least_loss(x, y, bandwidths, penalties, column="leave_one_out", **data):

@@ -11,12 +11,10 @@ from torch import nn
 
 import torchkreg as tk
 from tests import shared_data
-from torchkreg.discriminant import KernelRidgeDiscriminant
+from torchkreg import KernelRidge, KernelRidgeDiscriminant, learn_embedding
 from torchkreg.embeddings import LonLat, LowRank, Scale
 from torchkreg.learning import learn, optimisers
 from torchkreg.learning.subsets import Rows
-from torchkreg.ridge import KernelRidge
-from torchkreg.selection import learn_embedding
 
 X, Y, _ = tk.datasets.hidden_sphere(400, noise_columns=3)
 QUERY, _, TRUTH = tk.datasets.hidden_sphere(500, noise_columns=3, seed=1)

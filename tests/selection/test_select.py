@@ -9,10 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchkreg as tk
-from torchkreg.discriminant import KernelRidgeDiscriminant
+from torchkreg import KernelRidge, KernelRidgeDiscriminant, select_embedding
 from torchkreg.embeddings import Angles, InvalidInputError, LonLat, Scale
-from torchkreg.ridge import KernelRidge
-from torchkreg.selection import select_embedding
 
 X, Y, _ = tk.datasets.sphere_regression(200)
 HELD = tk.datasets.sphere_regression(150, seed=1)[:2]

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from tests import reference
-from torchkreg import ExtrinsicSmoother, layer
+from torchkreg import ExtrinsicSmoother
 from torchkreg.functional import kernel_average, kernel_matrix
+from torchkreg.layers import base as layer
 
 
 @pytest.fixture(params=[None, "torch", "numba"])

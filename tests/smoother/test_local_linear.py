@@ -5,7 +5,7 @@ import torch
 from tests import reference
 from tests.reduction.contract import DTYPES, TOLERANCE, clustered
 from torchkreg import ExtrinsicSmoother, frechet_mean
-from torchkreg.local_linear import estimate, moments, weights
+from torchkreg.estimators.local_linear import estimate, moments, weights
 
 
 @pytest.fixture

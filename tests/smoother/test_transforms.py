@@ -9,7 +9,7 @@ from torch import nn
 
 from tests import reference
 from torchkreg import ExtrinsicSmoother, Kernel
-from torchkreg.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS
 
 LOOPS = pytest.mark.parametrize("loop", [None, "numba"])
 DEGREES = pytest.mark.parametrize("degree", [0, 1])

@@ -7,8 +7,10 @@ import torch
 
 from tests import reference
 from tests.shared_data import held_out_predictions, load
-from torchkreg import ExtrinsicSmoother, RateRule, embeddings, manifolds, search, tuning
+from torchkreg import ExtrinsicSmoother, RateRule, embeddings, manifolds
 from torchkreg.reduction import Support
+from torchkreg.tuning import search
+from torchkreg.tuning import smoother as tuning
 
 
 def dense_loss(x, y, bandwidth, weights=None, **options):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torchkreg.distributed.layer import ShardedLayer
 from torchkreg.distributed.ridge import ShardedKernelRidge, ShardedKernelRidgeDiscriminant
 from torchkreg.distributed.smoother import ShardedExtrinsicSmoother
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
 from torchkreg.reduction.shards import Shards
 
 Layer = TypeVar("Layer", bound=KernelLayer)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
 from torchkreg.reduction import Support
 from torchkreg.reduction.shards import ShardedSupport, Shards
 

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg.discriminant import KernelRidgeDiscriminant
+from torchkreg.core.labels import Labels, as_labels
+from torchkreg.core.tracing import needs_graph
 from torchkreg.distributed.layer import ShardedLayer
 from torchkreg.distributed.solvers import ShardedNystrom, ShardedOperator, with_gradient
 from torchkreg.embeddings.base import evaluating
-from torchkreg.labels import Labels, as_labels
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.state import digest
 from torchkreg.reduction import Support
-from torchkreg.ridge import KernelRidge
-from torchkreg.ridge.state import digest
 from torchkreg.solvers import KernelOperator, Problem, Solver
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients
 from torchkreg.solvers.operator import kernel_sum
-from torchkreg.tracing import needs_graph
 
 PILOT_ROWS = 2**15  # The sample that every rank holds, to tune, to calibrate and to pick centres.
 

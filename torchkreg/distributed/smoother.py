@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg import tuning
+from torchkreg.core.kernels import Kernel
 from torchkreg.distributed.layer import ShardedLayer
-from torchkreg.kernels import Kernel
-from torchkreg.local_linear import LocalLinear, moments
-from torchkreg.local_linear.estimate import ACCURACY, MOMENT_WIDTH, ROUGH_ACCURACY
-from torchkreg.local_linear.regressors import Regressors
+from torchkreg.estimators.local_linear import LocalLinear, moments
+from torchkreg.estimators.local_linear.estimate import ACCURACY, MOMENT_WIDTH, ROUGH_ACCURACY
+from torchkreg.estimators.local_linear.regressors import Regressors
+from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.manifolds import NotUniqueWarning
 from torchkreg.reduction import Support
 from torchkreg.reduction.shards import Shards
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.tuning import smoother as tuning
 
 
 class ShardedLines(LocalLinear):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from torchkreg.checks import cast, precision
+from torchkreg.core.checks import cast, precision
 
 
 class Embedding(nn.Module):

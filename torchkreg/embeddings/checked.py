@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg import checks
+from torchkreg.core import checks
+from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.embeddings.base import Embedding, InvalidInputError
-from torchkreg.tracing import is_concrete, without_autocast
 
 
 def count(value: Any, name: str, least: int = 1) -> int:

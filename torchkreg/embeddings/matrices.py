@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg import checks, manifolds
+from torchkreg import manifolds
+from torchkreg.core import checks
 from torchkreg.embeddings import checked
 from torchkreg.embeddings.checked import CheckedEmbedding
 from torchkreg.embeddings.vectors import unit

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks
+from torchkreg.core import checks
+from torchkreg.core.tracing import is_concrete
 from torchkreg.embeddings.base import Embedding, declared, embed
-from torchkreg.tracing import is_concrete
 
 
 class Product(Embedding):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg import checks, manifolds
+from torchkreg import manifolds
+from torchkreg.core import checks
 from torchkreg.embeddings.checked import CheckedEmbedding, size
 from torchkreg.manifolds.scalar import arc_ratio, safe_sqrt
 

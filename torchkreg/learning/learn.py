@@ -9,10 +9,13 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks
+from torchkreg.core import checks
 from torchkreg.embeddings.base import evaluating
 from torchkreg.embeddings.checked import count, size
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.scores import leave_one_out_errors, mean_and_error, weighted
+from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.learning import optimisers
 from torchkreg.learning.parameters import (
     Coordinates,
@@ -26,9 +29,6 @@ from torchkreg.learning.parameters import (
 )
 from torchkreg.learning.start import follow_training_mode, is_flat, tune_for_descent
 from torchkreg.learning.subsets import Rows, Trainee
-from torchkreg.ridge import KernelRidge
-from torchkreg.scores import leave_one_out_errors, mean_and_error, weighted
-from torchkreg.smoother import ExtrinsicSmoother
 
 Layer = TypeVar("Layer", bound=KernelLayer)
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchkreg import manifolds, solvers
+from torchkreg.core.progress import progress
 from torchkreg.embeddings.base import evaluating
 from torchkreg.learning.parameters import Coordinates, Snapshot
 from torchkreg.learning.subsets import Trainee
-from torchkreg.progress import progress
 
 FIRST_STEP = 0.5
 REACH = 12  # A scale may change by e^12 either way, which is as good as dropping a column.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchkreg.embeddings import LowRank, Scale
 from torchkreg.embeddings.base import evaluating
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
 
 UNEVEN = 3  # Columns whose deviations differ by more than this factor are taken to have different units.
 BANDWIDTH_UNIT = 0.3  # It rescales every column at once, so the loss curves most along it.

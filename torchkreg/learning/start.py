@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from torchkreg.bandwidths import spread
 from torchkreg.embeddings.base import evaluating, is_repeatable
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
 from torchkreg.learning.parameters import standardise, tuned, uneven_columns
+from torchkreg.tuning.bandwidths import spread
 
 
 def warm_start(layer: KernelLayer) -> None:

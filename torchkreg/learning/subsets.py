@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import Tensor
 
-from torchkreg.layer import KernelLayer
-from torchkreg.scores import weighted
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.scores import weighted
 
 HELD_OUT_SHARE = 0.2
 

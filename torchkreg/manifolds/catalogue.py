@@ -9,22 +9,22 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .euclidean import Euclidean
-from .foreign import Foreign
-from .grassmann import Grassmann
-from .kendall import KendallShapes
-from .lorentz import Lorentz
-from .product import ProductManifold
-from .quaternions import Quaternions
-from .rotations import Rotations
-from .scaled import Scaled
-from .simplex import Simplex
-from .space import Space
-from .spd import SymmetricPositiveDefinite
-from .sphere import Sphere
-from .stereographic import PoincareBall, Stereographic
-from .stiefel import CanonicalStiefel, EuclideanStiefel
-from .torus import Torus
+from torchkreg.manifolds.euclidean import Euclidean
+from torchkreg.manifolds.foreign import Foreign
+from torchkreg.manifolds.grassmann import Grassmann
+from torchkreg.manifolds.kendall import KendallShapes
+from torchkreg.manifolds.lorentz import Lorentz
+from torchkreg.manifolds.product import ProductManifold
+from torchkreg.manifolds.quaternions import Quaternions
+from torchkreg.manifolds.rotations import Rotations
+from torchkreg.manifolds.scaled import Scaled
+from torchkreg.manifolds.simplex import Simplex
+from torchkreg.manifolds.space import Space
+from torchkreg.manifolds.spd import SymmetricPositiveDefinite
+from torchkreg.manifolds.sphere import Sphere
+from torchkreg.manifolds.stereographic import PoincareBall, Stereographic
+from torchkreg.manifolds.stiefel import CanonicalStiefel, EuclideanStiefel
+from torchkreg.manifolds.torus import Torus
 
 _SIMPLE: dict[str, Any] = {
     space.__name__: space

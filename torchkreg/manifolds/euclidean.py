@@ -5,7 +5,7 @@ from typing import Any
 import geoopt
 from torch import Tensor
 
-from .space import Space
+from torchkreg.manifolds.space import Space
 
 
 class Euclidean(Space, geoopt.Euclidean):

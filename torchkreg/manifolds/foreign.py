@@ -7,7 +7,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .space import ROUNDING, Shape, Space
+from torchkreg.manifolds.space import ROUNDING, Shape, Space
 
 
 class Foreign(Space):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import (
+from torchkreg.manifolds.linalg import (
     eigh,
     leading_part,
     matrix_function,
@@ -14,8 +14,8 @@ from .linalg import (
     polar,
     unpack_symmetric,
 )
-from .scalar import arc_ratio, cosine_and_sinc
-from .space import Shape, Submanifold
+from torchkreg.manifolds.scalar import arc_ratio, cosine_and_sinc
+from torchkreg.manifolds.space import Shape, Submanifold
 
 
 def _aligned_chord(x: Tensor, y: Tensor) -> Tensor:

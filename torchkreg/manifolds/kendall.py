@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import (
+from torchkreg.manifolds.linalg import (
     identity_like,
     leading_part,
     pack_symmetric,
@@ -16,9 +16,9 @@ from .linalg import (
     symmetric_part,
     unpack_symmetric,
 )
-from .scalar import negligible
-from .space import Shape, Submanifold
-from .sphere import arc_velocity, follow_arc, squared_arc
+from torchkreg.manifolds.scalar import negligible
+from torchkreg.manifolds.space import Shape, Submanifold
+from torchkreg.manifolds.sphere import arc_velocity, follow_arc, squared_arc
 
 
 def preshape(landmarks: Tensor) -> Tensor:

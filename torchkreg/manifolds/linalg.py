@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..tracing import without_autocast
-from .scalar import negligible, safe_sqrt
+from torchkreg.core.tracing import without_autocast
+from torchkreg.manifolds.scalar import negligible, safe_sqrt
 
 # cuSOLVER's batched solver fails on some tens of thousands of matrices.
 CUDA_EIGH_CHUNK = 16384

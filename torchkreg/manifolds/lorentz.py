@@ -6,8 +6,8 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .scalar import arc_ratio, cosine_and_sinc
-from .space import ROUNDING, Shape, Space
+from torchkreg.manifolds.scalar import arc_ratio, cosine_and_sinc
+from torchkreg.manifolds.space import ROUNDING, Shape, Space
 
 # Convex combinations have a squared Minkowski norm of at least 1, but negative weights can take it to the
 # light cone, where normalising sends a point to infinity. The divisor therefore stops shrinking here.

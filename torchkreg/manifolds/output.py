@@ -7,12 +7,12 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from .. import checks
-from ..tracing import is_concrete, without_autocast
-from .catalogue import corrected
-from .euclidean import Euclidean
-from .space import Space, warn_not_unique
-from .torus import Torus
+from torchkreg.core import checks
+from torchkreg.core.tracing import is_concrete, without_autocast
+from torchkreg.manifolds.catalogue import corrected
+from torchkreg.manifolds.euclidean import Euclidean
+from torchkreg.manifolds.space import Space, warn_not_unique
+from torchkreg.manifolds.torus import Torus
 
 
 def checked(space: Space, points: Any, name: str) -> Tensor:

@@ -8,7 +8,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .space import Shape, Space
+from torchkreg.manifolds.space import Shape, Space
 
 
 def flatten_after(x: Tensor, batch_ndim: int) -> Tensor:
@@ -23,7 +23,7 @@ class ProductManifold(Space, geoopt.ProductManifold):
     """
 
     def __init__(self, *manifolds_with_shape: tuple[geoopt.Manifold, int | Shape]) -> None:
-        from .catalogue import corrected  # The catalogue lists this class.
+        from torchkreg.manifolds.catalogue import corrected  # The catalogue lists this class.
 
         factors = []
         for manifold, shape in manifolds_with_shape:

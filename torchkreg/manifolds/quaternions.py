@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .linalg import leading_part, pack_symmetric, pivoted_factor, unpack_symmetric
-from .space import Shape, Submanifold
-from .sphere import arc_velocity, follow_arc, squared_arc
+from torchkreg.manifolds.linalg import leading_part, pack_symmetric, pivoted_factor, unpack_symmetric
+from torchkreg.manifolds.space import Shape, Submanifold
+from torchkreg.manifolds.sphere import arc_velocity, follow_arc, squared_arc
 
 
 def _beside(x: Tensor, y: Tensor) -> Tensor:

@@ -5,9 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import eigh, identity_like, matrix_function, pivoted_factor, polar, polar_with_ties, skew_part
-from .scalar import arc_ratio, negligible
-from .space import Shape, Submanifold
+from torchkreg.manifolds.linalg import (
+    eigh,
+    identity_like,
+    matrix_function,
+    pivoted_factor,
+    polar,
+    polar_with_ties,
+    skew_part,
+)
+from torchkreg.manifolds.scalar import arc_ratio, negligible
+from torchkreg.manifolds.space import Shape, Submanifold
 
 
 def quaternion_to_matrix(quaternion: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .space import Shape, Space
+from torchkreg.manifolds.space import Shape, Space
 
 
 class Scaled(Space, geoopt.Scaled):
@@ -16,7 +16,7 @@ class Scaled(Space, geoopt.Scaled):
     """
 
     def __init__(self, manifold: geoopt.Manifold, scale: float | Tensor = 1.0) -> None:
-        from .catalogue import corrected  # The catalogue lists this class.
+        from torchkreg.manifolds.catalogue import corrected  # The catalogue lists this class.
 
         geoopt.Manifold.__init__(self)
         if not scale > 0:

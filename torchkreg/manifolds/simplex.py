@@ -6,7 +6,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .space import ROUNDING, Shape, Submanifold
+from torchkreg.manifolds.space import ROUNDING, Shape, Submanifold
 
 
 def _centred(x: Tensor) -> Tensor:

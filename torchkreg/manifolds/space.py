@@ -7,8 +7,8 @@ import geoopt
 import torch
 from torch import Tensor
 
-from ..tracing import is_concrete
-from .scalar import safe_sqrt
+from torchkreg.core.tracing import is_concrete
+from torchkreg.manifolds.scalar import safe_sqrt
 
 Shape = tuple[int, ...]
 

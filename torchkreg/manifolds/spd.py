@@ -7,7 +7,7 @@ import torch
 from geoopt.manifolds.symmetric_positive_definite import SPDMetric
 from torch import Tensor
 
-from .linalg import (
+from torchkreg.manifolds.linalg import (
     clip_eigenvalues,
     eigh,
     identity_like,
@@ -21,7 +21,7 @@ from .linalg import (
     symmetric_part,
     unpack_symmetric,
 )
-from .space import ROUNDING, Shape, Space
+from torchkreg.manifolds.space import ROUNDING, Shape, Space
 
 
 def whitened(factor: Tensor, y: Tensor) -> Tensor:

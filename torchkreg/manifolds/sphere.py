@@ -6,9 +6,9 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .linalg import pivot
-from .scalar import arc_ratio, cosine_and_sinc, negligible, safe_sqrt
-from .space import Shape, Space
+from torchkreg.manifolds.linalg import pivot
+from torchkreg.manifolds.scalar import arc_ratio, cosine_and_sinc, negligible, safe_sqrt
+from torchkreg.manifolds.space import Shape, Space
 
 
 def _dot(u: Tensor, v: Tensor) -> Tensor:

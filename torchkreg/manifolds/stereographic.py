@@ -6,9 +6,9 @@ import geoopt
 import torch
 from torch import Tensor
 
-from .lorentz import LEAST_SQUARED_NORM
-from .scalar import arc_ratio, negligible, safe_sqrt
-from .space import Shape, Space
+from torchkreg.manifolds.lorentz import LEAST_SQUARED_NORM
+from torchkreg.manifolds.scalar import arc_ratio, negligible, safe_sqrt
+from torchkreg.manifolds.space import Shape, Space
 
 # geoopt's point check refuses points nearer than this to the ball's boundary, relative to its radius.
 _MARGIN_FLOAT32, _MARGIN_FLOAT64 = 4e-3, 1e-5

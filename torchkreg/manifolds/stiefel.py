@@ -3,8 +3,8 @@
 import geoopt
 from torch import Tensor
 
-from .linalg import polar, polar_with_ties
-from .space import Shape, Space
+from torchkreg.manifolds.linalg import polar, polar_with_ties
+from torchkreg.manifolds.space import Shape, Space
 
 
 class _Frames(Space):

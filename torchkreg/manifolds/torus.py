@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .scalar import negligible
-from .space import Shape, Submanifold
+from torchkreg.manifolds.scalar import negligible
+from torchkreg.manifolds.space import Shape, Submanifold
 
 
 class Torus(Submanifold):

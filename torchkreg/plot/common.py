@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from torchkreg import checks
+from torchkreg.core import checks
 
 MAIN, ACCENT, QUIET = "C0", "C3", "0.35"
 MOST_DOTS = 4000  # More than this hide each other, and swell a vector file.

@@ -12,13 +12,13 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.lines import Line2D
 
 from torchkreg.diagnostics import is_far
-from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.embeddings.base import embed
 from torchkreg.embeddings.checked import CheckedEmbedding
-from torchkreg.intervals import Conformal
-from torchkreg.layer import KernelLayer
-from torchkreg.nearness import stored_support
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.plot.common import MAIN, QUIET, array, axes, dot_size, padded, some_rows
+from torchkreg.uncertainty import Conformal
+from torchkreg.uncertainty.nearness import stored_support
 
 MARKERS = "o^sDvP"
 

@@ -10,9 +10,9 @@ from matplotlib.colors import Normalize
 from matplotlib.patches import Circle
 
 from torchkreg.embeddings import LonLat
-from torchkreg.layer import KernelLayer
-from torchkreg.nearness import stored_support
+from torchkreg.layers.base import KernelLayer
 from torchkreg.plot.common import array, axes, dot_size
+from torchkreg.uncertainty.nearness import stored_support
 
 GRATICULE: dict[str, Any] = {"color": "black", "alpha": 0.2, "linewidth": 0.5}
 

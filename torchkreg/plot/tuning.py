@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.smoother import ExtrinsicSmoother
+from torchkreg.learning.selection import Table
 from torchkreg.plot.common import ACCENT, MAIN, array, axes
-from torchkreg.ridge import KernelRidge
-from torchkreg.ridge.path import HORI_COUNT, HORI_STEP
-from torchkreg.selection import Table
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.tuning.path import HORI_COUNT, HORI_STEP
 
 RATE_LABEL = "rate of change, mean |Δf| / Δλ"
 

@@ -15,12 +15,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS
+from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.reduction import torch_loop
 from torchkreg.reduction.fused import Reduction
 from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.reduction.passes import Loop
-from torchkreg.tracing import is_concrete, without_autocast
 
 LOOPS = ("torch", "numba", "triton")
 SMALL_WORK = 2**19  # Pairs that torch reduces in a few milliseconds: not worth waking a compiler.

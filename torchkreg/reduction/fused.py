@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import Kernel
+from torchkreg.core.kernels import Kernel
 from torchkreg.reduction import plan
 from torchkreg.reduction.layout import Prepared
 from torchkreg.reduction.passes import Loop, Pass, Side, all_rows, take_rows

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS
 from torchkreg.reduction.layout import origin_between
 
 if TYPE_CHECKING:

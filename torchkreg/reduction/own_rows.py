@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import Kernel, gaussian
+from torchkreg.core.kernels import Kernel, gaussian
 from torchkreg.reduction.support import Support
 from torchkreg.reduction.torch_loop import LOG2_E
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import Kernel
+from torchkreg.core.kernels import Kernel
 from torchkreg.reduction.plan import Tree
 
 

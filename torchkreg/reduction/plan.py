@@ -19,7 +19,7 @@ import torch
 import torch as xp
 from torch import Tensor
 
-from torchkreg.kernels import Kernel
+from torchkreg.core.kernels import Kernel
 
 LEAF = 64
 ROW_BLOCK = 16  # Rows are ordered more finely than leaves, to keep a CPU's block of rows compact.

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.kernels import Kernel
+from torchkreg.core import checks
+from torchkreg.core.kernels import Kernel
 from torchkreg.reduction.support import Support
 
 COLLECT_ELEMENTS = 2**24  # What a device holds at a time of another rank's shard.

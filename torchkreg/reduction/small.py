@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.kernels import Kernel, gaussian
+from torchkreg.core import checks
+from torchkreg.core.kernels import Kernel, gaussian
 from torchkreg.reduction.torch_loop import EXPANSION_LIMIT, LOG2_E, LogKernel
 
 

@@ -9,12 +9,12 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.kernels import Kernel, gaussian, is_built_in
+from torchkreg.core import checks
+from torchkreg.core.kernels import Kernel, gaussian, is_built_in
+from torchkreg.core.tracing import in_forward_mode, is_concrete, is_traced, needs_graph, without_autocast
 from torchkreg.reduction import autograd, mesh, torch_loop
 from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.reduction.small import small_mean
-from torchkreg.tracing import in_forward_mode, is_concrete, is_traced, needs_graph, without_autocast
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from torchkreg.progress import progress
+from torchkreg.core.progress import progress
 
 Work = Callable[[Iterator[tuple[int, int]]], None]
 LONG = 4e9  # Nanoseconds from which a job may show progress.

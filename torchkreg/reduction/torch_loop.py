@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchkreg.kernels import Kernel, gaussian
-from torchkreg.tracing import is_concrete, is_plain, is_traced, needs_graph
+from torchkreg.core.kernels import Kernel, gaussian
+from torchkreg.core.tracing import is_concrete, is_plain, is_traced, needs_graph
 
 # Elements in a tile's largest temporary. A CPU wants it in cache, a GPU wants few launches.
 TILE_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchkreg.errors import ConvergenceError
+from torchkreg.core.errors import ConvergenceError
 from torchkreg.solvers.krylov import Outcome, Systems
 from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
 from torchkreg.solvers.problem import (

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import Kernel, gaussian
+from torchkreg.core.kernels import Kernel, gaussian
+from torchkreg.core.tracing import is_concrete, is_traced, needs_graph
 from torchkreg.reduction.torch_loop import EXPANSION_LIMIT, smooth_log_profile
 from torchkreg.solvers.operator import from_logs, matrix
-from torchkreg.tracing import is_concrete, is_traced, needs_graph
 
 WIDE = 16  # Past this width, differences of every coordinate would cost too much memory.
 

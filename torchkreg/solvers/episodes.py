@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.kernels import Kernel
-from torchkreg.progress import progress
+from torchkreg.core import checks
+from torchkreg.core.kernels import Kernel
+from torchkreg.core.progress import progress
+from torchkreg.core.tracing import is_concrete
 from torchkreg.reduction import Support
 from torchkreg.solvers import exact
 from torchkreg.solvers.episode_matrices import kernel_matrices
@@ -21,7 +22,6 @@ from torchkreg.solvers.problem import (
     evaluate,
     with_gradient,
 )
-from torchkreg.tracing import is_concrete
 
 
 def positive_weights(support: Support) -> Tensor:

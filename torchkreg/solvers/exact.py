@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkreg.core.tracing import is_concrete, is_traced, needs_graph
 from torchkreg.solvers import memory
 from torchkreg.solvers.cholesky import Cholesky, require_definite, substitute
 from torchkreg.solvers.implicit import implicit
@@ -13,7 +14,6 @@ from torchkreg.solvers.operator import fill, matrix
 from torchkreg.solvers.problem import Problem, Report, Solution, Solver, as_load, bordered, fit_rows
 from torchkreg.solvers.single_penalties import SinglePenalties
 from torchkreg.solvers.spectrum import Spectrum
-from torchkreg.tracing import is_concrete, is_traced, needs_graph
 
 SOLVE_MATRICES, SWEEP_MATRICES, GRAPH_MATRICES = 1, 5, 10  # How many n × n matrices each job holds.
 

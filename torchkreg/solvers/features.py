@@ -8,12 +8,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchkreg.core.tracing import needs_graph
 from torchkreg.solvers import memory
 from torchkreg.solvers.operator import matrix
 from torchkreg.solvers.pivoting import Factor
 from torchkreg.solvers.problem import Problem
 from torchkreg.solvers.spectrum import Basis, ResidualMaker, Spectrum, left_out_together, recomputed, tiles
-from torchkreg.tracing import needs_graph
 
 STRIP = 128
 

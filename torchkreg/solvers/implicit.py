@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg.tracing import needs_graph, without_autocast
+from torchkreg.core.tracing import needs_graph, without_autocast
 
 Inverse = Callable[[Tensor], Tensor]
 Residual = Callable[..., Tensor]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkreg.progress import progress
+from torchkreg.core.progress import progress
 from torchkreg.solvers.features import gram
 from torchkreg.solvers.operator import KernelOperator, across
 from torchkreg.solvers.pivoting import Factor

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from torchkreg.errors import ConvergenceError
+from torchkreg.core.errors import ConvergenceError
 from torchkreg.solvers import memory
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients
 from torchkreg.solvers.features import Features

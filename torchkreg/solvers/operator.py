@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import Kernel
+from torchkreg.core.kernels import Kernel
+from torchkreg.core.tracing import is_concrete
 from torchkreg.reduction import Support
 from torchkreg.reduction.torch_loop import TILE_ELEMENTS, LogKernel, row_slices
-from torchkreg.tracing import is_concrete
 
 # Smaller entries change nothing, and their products would be denormals, which stall a factorisation.
 LEAST_LOG = -120.0

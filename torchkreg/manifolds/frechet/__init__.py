@@ -1,5 +1,5 @@
 """The weighted Fréchet mean."""
 
-from .mean import frechet_mean
+from torchkreg.manifolds.frechet.mean import frechet_mean
 
 __all__ = ["frechet_mean"]

@@ -7,8 +7,8 @@ exponential length. Geodesic steps keep running out of it, but in these coordina
 import torch
 from torch import Tensor
 
-from ..space import Space
-from .slope import Field, Slope
+from torchkreg.manifolds.frechet.slope import Field, Slope
+from torchkreg.manifolds.space import Space
 
 
 def lowered(space: Space, x: Tensor, v: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .batch import Batch
+from torchkreg.manifolds.frechet.batch import Batch
 
 _BLOCK_PAIRS = 2**17
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ...reduction.threads import share
-from ..linalg import identity_like, pack_symmetric, unpack_symmetric
-from ..quaternions import Quaternions
-from ..space import Shape, Space
-from ..spd import coloured, whitened
-from ..stereographic import PoincareBall, Stereographic
-from .fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
-from .slope import Field, Slope
+from torchkreg.manifolds.frechet.fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
+from torchkreg.manifolds.frechet.slope import Field, Slope
+from torchkreg.manifolds.linalg import identity_like, pack_symmetric, unpack_symmetric
+from torchkreg.manifolds.quaternions import Quaternions
+from torchkreg.manifolds.space import Shape, Space
+from torchkreg.manifolds.spd import coloured, whitened
+from torchkreg.manifolds.stereographic import PoincareBall, Stereographic
+from torchkreg.reduction.threads import share
 
 # Fewer pairs than these take less time in torch than loading Numba does.
 LEAST_SPHERE_PAIRS, LEAST_SPD_PAIRS = 2**18, 2**16
@@ -47,7 +47,7 @@ def _hyperbolic_curvature(squared_gap: Tensor) -> Tensor:
 
 def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, cut: float) -> Field:
     """The field of shared points (1, n, ...) with weights (b, n), whose `sums` (b,) are known."""
-    from . import loops
+    from torchkreg.manifolds.frechet import loops
 
     spherical, projective = is_spherical(space), isinstance(space, Quaternions)
     radius = (-space.k).rsqrt().item() if (ball := _is_ball(space)) else 1.0

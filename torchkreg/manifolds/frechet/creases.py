@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..space import Space
-from .slope import Field
+from torchkreg.manifolds.frechet.slope import Field
+from torchkreg.manifolds.space import Space
 
 _BUNDLE = 16
 

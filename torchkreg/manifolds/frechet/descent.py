@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..space import Space
-from .chart import Chart
-from .creases import follow_creases
-from .slope import Field
+from torchkreg.manifolds.frechet.chart import Chart
+from torchkreg.manifolds.frechet.creases import follow_creases
+from torchkreg.manifolds.frechet.slope import Field
+from torchkreg.manifolds.space import Space
 
 # A row that needs more passes is held back by rounding, a crease or a winding valley.
 _PATIENCE = 80

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..linalg import eigh
-from ..quaternions import Quaternions
-from ..space import Space
-from ..spd import SymmetricPositiveDefinite, coloured, whitened
-from ..sphere import Sphere
-from .slope import Field, Slope
+from torchkreg.manifolds.frechet.slope import Field, Slope
+from torchkreg.manifolds.linalg import eigh
+from torchkreg.manifolds.quaternions import Quaternions
+from torchkreg.manifolds.space import Space
+from torchkreg.manifolds.spd import SymmetricPositiveDefinite, coloured, whitened
+from torchkreg.manifolds.sphere import Sphere
 
 # An inner product gives log p with an error of ε / (1 + cos θ). That matters once 1 + cos θ is no more than
 # this times the point's weight.

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks
-from ...errors import ConvergenceError
-from ..space import Space
-from .batch import Batch
-from .chart import lowered
-from .compiled_fields import compiled_field, is_worth_compiling
-from .descent import Stopping, descend
-from .fields import is_spherical, pruned, torch_field
+from torchkreg.core import checks
+from torchkreg.core.errors import ConvergenceError
+from torchkreg.manifolds.frechet.batch import Batch
+from torchkreg.manifolds.frechet.chart import lowered
+from torchkreg.manifolds.frechet.compiled_fields import compiled_field, is_worth_compiling
+from torchkreg.manifolds.frechet.descent import Stopping, descend
+from torchkreg.manifolds.frechet.fields import is_spherical, pruned, torch_field
+from torchkreg.manifolds.space import Space
 
 # The float64 entries that one temporary of a block may hold.
 BLOCK_ENTRIES = 2**20

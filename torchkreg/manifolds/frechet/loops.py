@@ -15,7 +15,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ...reduction.numba_loop import lanes
+from torchkreg.reduction.numba_loop import lanes
 
 SPHERE, PROJECTIVE, BALL, SPD = range(4)
 

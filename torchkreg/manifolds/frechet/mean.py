@@ -7,22 +7,22 @@ import geoopt
 import torch
 from torch import Tensor
 
-from ... import checks
-from ...tracing import without_autocast
-from ..catalogue import corrected
-from ..lorentz import Lorentz
-from ..output import checked
-from ..product import ProductManifold, flatten_after
-from ..quaternions import Quaternions
-from ..rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
-from ..scaled import Scaled
-from ..space import Space, warn_not_unique
-from ..sphere import Sphere
-from ..stereographic import PoincareBall, Stereographic
-from ..torus import Torus
-from .circle import circle_mean
-from .descent import Stopping
-from .implicit import iterated_mean
+from torchkreg.core import checks
+from torchkreg.core.tracing import without_autocast
+from torchkreg.manifolds.catalogue import corrected
+from torchkreg.manifolds.frechet.circle import circle_mean
+from torchkreg.manifolds.frechet.descent import Stopping
+from torchkreg.manifolds.frechet.implicit import iterated_mean
+from torchkreg.manifolds.lorentz import Lorentz
+from torchkreg.manifolds.output import checked
+from torchkreg.manifolds.product import ProductManifold, flatten_after
+from torchkreg.manifolds.quaternions import Quaternions
+from torchkreg.manifolds.rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
+from torchkreg.manifolds.scaled import Scaled
+from torchkreg.manifolds.space import Space, warn_not_unique
+from torchkreg.manifolds.sphere import Sphere
+from torchkreg.manifolds.stereographic import PoincareBall, Stereographic
+from torchkreg.manifolds.torus import Torus
 
 
 def frechet_mean(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg import kernels
+from torchkreg.core import kernels
 from torchkreg.reduction import plan, threads
 from torchkreg.reduction.numba_loop import lanes, tiles
 from torchkreg.reduction.passes import Pass, Side

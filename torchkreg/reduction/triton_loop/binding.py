@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torchkreg.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS
 from torchkreg.reduction import plan
 from torchkreg.reduction.rebind import rebind
 from torchkreg.reduction.triton_loop import language, parts, tiles

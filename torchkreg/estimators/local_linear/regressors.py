@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchkreg.tracing import is_concrete, needs_graph
+from torchkreg.core.tracing import is_concrete, needs_graph
 
 RANKS = (24, 96, 384)  # Sizes of the random sketches that look for a subspace.
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkreg.discriminant import KernelRidgeDiscriminant
 from torchkreg.embeddings.base import evaluating
-from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
-from torchkreg.held_out import held_out
-from torchkreg.intervals.quantile import RankedScores
-from torchkreg.intervals.scale import ErrorScale
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
+from torchkreg.layers.fingerprint import PROBE_ROWS, Fingerprint
+from torchkreg.layers.held_out import held_out
 from torchkreg.learning.learn import FEW_PARAMETERS, ROWS_PER_PARAMETER
 from torchkreg.learning.parameters import trainable
-from torchkreg.nearness import Nearness, embedded, stored_support
+from torchkreg.uncertainty.nearness import Nearness, embedded, stored_support
+from torchkreg.uncertainty.quantile import RankedScores
+from torchkreg.uncertainty.scale import ErrorScale
 
 
 class Interval(NamedTuple):

@@ -7,8 +7,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from torchkreg.nearness import Nearness, reduce
 from torchkreg.reduction import Support
+from torchkreg.uncertainty.nearness import Nearness, reduce
 
 FEW_ROWS = 4.0  # Fewer neighbours than this may just be lucky, so a wider average counts for more.
 WIDENINGS = (1, 3, 9)  # The bandwidths tried in turn, before the overall error takes over.

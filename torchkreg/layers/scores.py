@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchkreg.layer import KernelLayer
-from torchkreg.smoother import ExtrinsicSmoother
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.smoother import ExtrinsicSmoother
 
 
 def leave_one_out_errors(model: KernelLayer, rows: Tensor | slice = slice(None)) -> Tensor:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchkreg.core.progress import progress
 from torchkreg.embeddings.base import evaluating
-from torchkreg.held_out import held_out
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.held_out import held_out
+from torchkreg.layers.scores import leave_one_out_errors, mean_and_error
 from torchkreg.learning import learn_embedding
-from torchkreg.progress import progress
-from torchkreg.scores import leave_one_out_errors, mean_and_error
 
 __all__ = ["Score", "Table", "learn_embedding", "select_embedding"]
 

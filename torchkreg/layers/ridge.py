@@ -7,16 +7,16 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks
-from torchkreg.bandwidths import RateRule
+from torchkreg.core import checks
+from torchkreg.core.kernels import KERNELS, KernelLike
+from torchkreg.core.tracing import is_traced, without_autocast
 from torchkreg.embeddings.base import evaluating
-from torchkreg.kernels import KERNELS, KernelLike
-from torchkreg.ridge.base import SolvedLayer
-from torchkreg.ridge.path import Errors, PenaltyPath, path
-from torchkreg.ridge.tuning import Tuner
+from torchkreg.layers.solved import SolvedLayer
 from torchkreg.solvers import SOLVERS, Limits, Problem, Report
 from torchkreg.solvers.exact import Exact
-from torchkreg.tracing import is_traced, without_autocast
+from torchkreg.tuning.bandwidths import RateRule
+from torchkreg.tuning.path import Errors, PenaltyPath, path
+from torchkreg.tuning.ridge import Tuner
 
 RULES = {None: "leave_one_out", "gcv": "gcv", "hori": "hori"}
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchkreg.discriminant import KernelRidgeDiscriminant
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 
 
 def held_out(model: KernelLayer, validation: tuple[Any, Any]) -> tuple[Tensor, Tensor]:

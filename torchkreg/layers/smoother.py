@@ -8,14 +8,15 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks, tuning
-from torchkreg.bandwidths import RateRule
-from torchkreg.kernels import KernelLike
-from torchkreg.layer import KernelLayer
-from torchkreg.local_linear import LocalLinear
+from torchkreg.core import checks
+from torchkreg.core.kernels import KernelLike
+from torchkreg.estimators.local_linear import LocalLinear
+from torchkreg.layers.base import KernelLayer
 from torchkreg.manifolds import ConvergenceError, NotUniqueWarning, frechet_mean
 from torchkreg.reduction import Support
 from torchkreg.reduction.own_rows import OwnRows
+from torchkreg.tuning import smoother as tuning
+from torchkreg.tuning.bandwidths import RateRule
 
 
 class ExtrinsicSmoother(KernelLayer):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.tracing import is_concrete
+from torchkreg.core import checks
+from torchkreg.core.tracing import is_concrete
 
 MANY_CLASSES = 20  # More distinct fractions than this are taken for measurements.
 

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks
+from torchkreg.core import checks
+from torchkreg.core.tracing import is_traced, needs_graph, without_autocast
 from torchkreg.embeddings.base import evaluating
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.state import digest, outside_transforms
 from torchkreg.reduction import Support
-from torchkreg.ridge.state import digest, outside_transforms
 from torchkreg.solvers import KernelOperator, Limits, Problem, Solver, choose, episodes
 from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.operator import kernel_sum
 from torchkreg.solvers.problem import LEAST_WEIGHT, with_gradient
-from torchkreg.tracing import is_traced, needs_graph, without_autocast
 
 TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itself, and breaks for a larger.
 

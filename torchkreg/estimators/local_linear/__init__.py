@@ -5,6 +5,6 @@ estimate at q gives point j the weight P_j · (1 + (x_j − μ)ᵀ v), where (Σ
 The ridge ρ keeps that system well conditioned across a thin manifold, where Σ is singular.
 """
 
-from torchkreg.local_linear.estimate import LocalLinear
+from torchkreg.estimators.local_linear.estimate import LocalLinear
 
 __all__ = ["LocalLinear"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchkreg import checks
+from torchkreg.core import checks
 from torchkreg.reduction.torch_loop import row_slices
 
 

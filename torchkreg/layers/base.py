@@ -7,14 +7,14 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks
-from torchkreg.bandwidths import RateRule
+from torchkreg.core import checks
+from torchkreg.core.kernels import Kernel, KernelLike, as_kernel, is_built_in
+from torchkreg.core.progress import progress
+from torchkreg.core.tracing import without_autocast
 from torchkreg.embeddings.base import declared, evaluating
-from torchkreg.kernels import Kernel, KernelLike, as_kernel, is_built_in
-from torchkreg.progress import progress
+from torchkreg.layers.support_module import SupportModule, as_ids, shaped
 from torchkreg.reduction import Support
-from torchkreg.support_module import SupportModule, as_ids, shaped
-from torchkreg.tracing import without_autocast
+from torchkreg.tuning.bandwidths import RateRule
 
 CHUNK_ELEMENTS = 2**24  # Numbers that `predict` holds for one chunk of queries.
 

@@ -7,13 +7,13 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from torchkreg import checks
+from torchkreg.core import checks
+from torchkreg.core.tracing import is_concrete, needs_graph, without_autocast
 from torchkreg.embeddings.base import declared, embed, embed_in_chunks, is_repeatable
-from torchkreg.fingerprint import PROBE_ROWS, Fingerprint
+from torchkreg.layers.fingerprint import PROBE_ROWS, Fingerprint
+from torchkreg.layers.stored import StoredModule
 from torchkreg.manifolds.output import OutputSpace
 from torchkreg.reduction import Support
-from torchkreg.stored import StoredModule
-from torchkreg.tracing import is_concrete, needs_graph, without_autocast
 
 KEPT_ELEMENTS = 2**10  # A plain support smaller than this is quicker to rebuild than to check.
 EMBEDDING_ROWS = 2**13  # Rows embedded at a time without a graph, which bounds a network's activations.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchkreg.scores import mean_and_error
+from torchkreg.layers.scores import mean_and_error
 
 SLACK = 1e-9  # Rounding must not move a level that falls exactly on a row to the next one.
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchkreg.kernels import Kernel
-from torchkreg.local_linear import moments, weights
-from torchkreg.local_linear.regressors import regressors_of
+from torchkreg.core.kernels import Kernel
+from torchkreg.core.tracing import is_concrete
+from torchkreg.estimators.local_linear import moments, weights
+from torchkreg.estimators.local_linear.regressors import regressors_of
 from torchkreg.reduction import Support
-from torchkreg.tracing import is_concrete
 
 RIDGE = 0.01  # In squared bandwidths.
 MOMENT_COLUMNS, MOMENT_WIDTH, MOMENT_ELEMENTS = 128, 48, 2**25

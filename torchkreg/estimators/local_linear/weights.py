@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg.errors import ConvergenceError
-from torchkreg.local_linear import moments
-from torchkreg.tracing import is_traced
+from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.tracing import is_traced
+from torchkreg.estimators.local_linear import moments
 
 MAX_ITERATIONS = 1000
 

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from torchkreg import search
-from torchkreg.bandwidths import log_grid, spread
-from torchkreg.errors import ConvergenceError
-from torchkreg.progress import progress
-from torchkreg.ridge.path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
-from torchkreg.ridge.penalties import Scores, scan, walk
+from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.progress import progress
 from torchkreg.solvers import Problem, Solver, choose
 from torchkreg.solvers.choice import needs_centres
 from torchkreg.solvers.conjugate_gradients import HARD, ConjugateGradients
 from torchkreg.solvers.nystrom import shuffled
 from torchkreg.solvers.single_penalties import SinglePenalties
+from torchkreg.tuning import search
+from torchkreg.tuning.bandwidths import log_grid, spread
+from torchkreg.tuning.path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
+from torchkreg.tuning.penalties import Scores, scan, walk
 
 WHOLE_ROWS = 800  # Up to here every bandwidth is tried on every row.
 FIRST_ROWS = 512

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchkreg import calibration, checks
+from torchkreg.core import checks
+from torchkreg.core.labels import Labels, as_labels
 from torchkreg.embeddings.base import evaluating
-from torchkreg.labels import Labels, as_labels
-from torchkreg.ridge import KernelRidge
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.tuning import calibration
 
 
 class KernelRidgeDiscriminant(KernelRidge):

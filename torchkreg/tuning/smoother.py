@@ -7,10 +7,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from torchkreg import search
-from torchkreg.bandwidths import log_grid
-from torchkreg.kernels import Kernel
-from torchkreg.progress import progress
+from torchkreg.core.kernels import Kernel
+from torchkreg.core.progress import progress
+from torchkreg.tuning import search
+from torchkreg.tuning.bandwidths import log_grid
 
 RACE_ROWS = 2**11  # Up to here every bandwidth is scored on every row.
 TUNING_ROWS = 2**17  # Past here a fixed sample of rows is scored, each still against the whole support.

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkreg import checks
-from torchkreg.bandwidths import spacing, spread
+from torchkreg.core import checks
+from torchkreg.core.kernels import KERNELS
 from torchkreg.distributed import is_sharded
 from torchkreg.embeddings.base import evaluating
-from torchkreg.kernels import KERNELS
-from torchkreg.layer import KernelLayer
+from torchkreg.layers.base import KernelLayer
 from torchkreg.reduction import Support
+from torchkreg.tuning.bandwidths import spacing, spread
 
 SAMPLE_ROWS = 2**12  # Rows that stand for the whole support when a few numbers are estimated.
 FAR_QUANTILE = 0.99

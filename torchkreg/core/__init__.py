@@ -1,0 +1,1 @@
+"""What every other part builds on. Nothing here knows of a model."""

@@ -1,0 +1,1 @@
+"""The estimators, as functions of a support and its hyperparameters. They hold no state."""

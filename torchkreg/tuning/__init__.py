@@ -1,0 +1,1 @@
+"""Searches for hyperparameters. Each takes its data as arguments, and changes nothing."""

@@ -27,11 +27,16 @@ def hardware() -> str:
     )
 
 
+def is_slower(result: Result) -> bool:
+    return result.unit == "× faster" and result.value < 1
+
+
 def row(result: Result) -> str:
     bounds = (("≥", result.at_least), ("≤", result.at_most))
     target = ", ".join(f"{sign} {bound:.4g}" for sign, bound in bounds if bound is not None)
-    value = f"{result.value:,.0f}" if abs(result.value) >= 1000 else f"{result.value:.3g}"
-    value += ("" if result.unit[:1] in "×%°" else " ") + result.unit
+    number, unit = (1 / result.value, "× slower") if is_slower(result) else (result.value, result.unit)
+    value = f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.3g}"
+    value += ("" if unit[:1] in "×%°" else " ") + unit
     cells = result.case, result.peer, value, target + ("" if result.met else " (missed)"), result.detail
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
@@ -44,7 +49,7 @@ def table(results: list[Result]) -> str:
 
 def write(device: str, topics: dict[str, list[Result]]) -> None:
     everything = [result for results in topics.values() for result in results]
-    losses = [r for r in everything if not r.met or (r.unit == "× faster" and r.value < 1)]
+    losses = [r for r in everything if not r.met or is_slower(r)]
     parts = [hardware(), f"![Time against n](images/scaling-{device}.png)"]
     for title, results in topics.items():
         if rest := [result for result in results if result not in losses]:

@@ -1,10 +1,12 @@
-"""The preconditioned conjugate gradient iteration, for a batch of weightings of one kernel matrix."""
+"""Preconditioned conjugate gradients, for a batch of weightings of one kernel matrix."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchkreg.core.krylov import Iteration
 from torchkreg.core.progress import progress
 from torchkreg.solvers.features import gram
 from torchkreg.solvers.operator import KernelOperator, across
@@ -12,8 +14,8 @@ from torchkreg.solvers.pivoting import Factor
 from torchkreg.solvers.problem import LEAST_WEIGHT, Limits
 
 CHECK_EVERY = 1e-3  # The true residual is taken each time the running one has fallen by this factor.
-POLISH = 1e-5  # Of the tolerance. With a factor within it, this costs one more pass.
-SETBACKS = 4  # Times that the true residual may lag, before rounding is taken to bar the way.
+POLISH = 1e-5  # Polishing aims at this share of the tolerance: one more pass, with an accurate factor.
+SETBACKS = 4  # Give up once the true residual has exceeded the running one this many times.
 ROUNDING = 1e-15  # A residual under this times ‖K‖ ‖α‖ cannot be told from zero,
 LOOSEST = 1e-4  # but one over this is never accepted for that reason.
 
@@ -21,7 +23,7 @@ LOOSEST = 1e-4  # but one over this is never accepted for that reason.
 class Outcome(NamedTuple):
     solution: Tensor  # (B, n, C)
     residuals: Tensor  # (B,) true, relative, for the worst column
-    residuals_of_columns: Tensor  # (B, n, C) load − (K + diag(1 / precision)) solution
+    residuals_of_columns: Tensor  # (B, n, C) right-hand side − (K + diag(1 / precision)) solution
     converged: Tensor  # (B,)
     passes: int
 
@@ -79,51 +81,41 @@ class Systems:
         inner = torch.linalg.solve_triangular(self.cores.mT, inner, upper=True)
         return scaled - self.root / self.diagonal * across(lambda v: (v.mT @ self.factor).mT, inner)
 
-    def _apply(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        scaled = self.root * vectors
+    def _apply(self, vectors: Tensor, rough: bool) -> Tensor:
+        scaled, dtype = self.root * vectors, torch.float32 if rough else torch.float64
         size = self._length(scaled).clamp_min(1e-300)  # Float32 could not hold every scale.
         return vectors + self.root * size * across(self.operator.product, (scaled / size).to(dtype))
 
     def _length(self, vectors: Tensor) -> Tensor:
         return self.operator.inner(vectors, vectors).sqrt()
 
-    def solve(self, load: Tensor, limits: Limits, polish: bool = False) -> Outcome:
-        """Iterate on `load` (..., n, C) until the true float64 residual meets the tolerance.
+    def solve(self, right_hand_side: Tensor, limits: Limits, polish: bool = False) -> Outcome:
+        """Iterate on `right_hand_side` (..., n, C) until the true float64 residual meets the tolerance.
 
         Passes are in float32 for as long as the true residual keeps up with the running one. To `polish`
-        is to aim much lower, in float64, and to settle for the tolerance if rounding stands in the way.
+        is to aim much lower, in float64, and to settle for the tolerance if rounding prevents that.
         """
-        inner, load = self.operator.inner, self.root * load
-        size = self._length(load).clamp_min(1e-300)
-        load, rough = load / size, not polish and self.float32_error < 1
-        solution, direction, residual, previous = torch.zeros_like(load), torch.zeros_like(load), load, load
-        checked = running = energy = self._length(load)
+        target = self.root * right_hand_side
+        size = self._length(target).clamp_min(1e-300)
+        target, rough = target / size, not polish and self.float32_error < 1
+        iteration = Iteration(target, self.operator.inner, self._precondition)
+        checked = running = iteration.squared.sqrt()
         aim, passes, setbacks = limits.tolerance * (POLISH if polish else 1), 0, 0
         goal = torch.full_like(checked, aim)
         with progress("conjugate gradients") as bar:
             while not (checked <= goal).all() and passes < limits.max_iterations and setbacks < SETBACKS:
-                guess = self._precondition(residual)
-                # Polak and Ribière's form, which tolerates rough products and a replaced residual.
-                direction = guess + _ratio(inner(guess, residual - previous), energy) * direction
-                energy, previous = inner(guess, residual), residual
-                product = self._apply(direction, torch.float32 if rough else torch.float64)
-                step = _ratio(inner(direction, residual), inner(direction, product)) * (running > goal / 8)
-                solution, residual = solution + step * direction, residual - step * product
-                running, passes = self._length(residual), passes + 1
-                goal = (ROUNDING * self.norm * self._length(solution)).clamp(aim, max(aim, LOOSEST))
+                iteration.step(partial(self._apply, rough=rough), running > goal / 8)
+                running, passes = iteration.squared.sqrt(), passes + 1
+                goal = (ROUNDING * self.norm * self._length(iteration.solution)).clamp(aim, max(aim, LOOSEST))
                 due = not (running > (CHECK_EVERY * rough * checked).maximum(0.8 * goal)).any()
                 if due or passes >= limits.max_iterations or (rough and passes % 32 == 0):
-                    residual = load - self._apply(solution, torch.float64)
-                    checked, passes = self._length(residual), passes + 1
+                    iteration.set_residual(target - self._apply(iteration.solution, rough=False))
+                    checked, passes = iteration.squared.sqrt(), passes + 1
                     if not (checked <= goal.maximum((4 if rough else 1) * running)).all():
-                        rough, direction, setbacks = False, torch.zeros_like(load), setbacks + 1
+                        rough, iteration.direction, setbacks = False, torch.zeros_like(target), setbacks + 1
                     running = checked
                 bar.set_postfix(residual=running.max().item(), refresh=False)
                 bar.update()
         converged = (checked <= goal.clamp_min(limits.tolerance)).all(2)[:, 0]
-        solution, residual = solution * size * self.root, residual * size / self.root
+        solution, residual = iteration.solution * size * self.root, iteration.residual * size / self.root
         return Outcome(solution, checked.amax((1, 2)), residual, converged, passes)
-
-
-def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
-    return torch.where(bottom > 0, top / bottom, 0)

@@ -1,11 +1,13 @@
 """Many regressors: each query's covariance is only ever applied, through a tile of kernel weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.krylov import Iteration
 from torchkreg.core.tracing import is_traced
 from torchkreg.estimators.local_linear import moments
 
@@ -35,37 +37,37 @@ def _apply(weights: Tensor, points: Tensor, ridge: Tensor, centre: Tensor, direc
 
 
 class _Solve(torch.autograd.Function):
-    """Conjugate gradients for all queries at once, differentiable to any order by the implicit rule."""
+    """Conjugate gradients for all queries at once, differentiable to any order by the implicit rule.
+
+    `solvers.implicit` would hold each tile of weights in a closure, where checkpointing cannot free it.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, weights: Tensor, points: Tensor, ridge: Tensor, offset: Tensor, tolerance: float
     ) -> Tensor:
-        centre, direction = weights @ points, torch.zeros_like(offset)
-        size = offset.norm(dim=-1, keepdim=True)
-        residual = step = (offset / size).nan_to_num(0.0)
-        squared = residual.square().sum(-1, keepdim=True)
+        size, apply = (
+            offset.norm(dim=-1, keepdim=True),
+            partial(_apply, weights, points, ridge, weights @ points),
+        )
+        iteration = Iteration((offset / size).nan_to_num(0.0), lambda a, b: (a * b).sum(-1, keepdim=True))
         for _ in range(MAX_ITERATIONS):
-            if not (active := squared > tolerance**2).any():
+            if not (active := iteration.squared > tolerance**2).any():
                 break
-            product = _apply(weights, points, ridge, centre, step)
-            length = torch.where(active, squared / (step * product).sum(-1, keepdim=True), 0)
-            direction, residual = direction + length * step, residual - length * product
-            previous, squared = squared, residual.square().sum(-1, keepdim=True)
-            step = residual + torch.where(active, squared / previous, 0) * step
+            iteration.step(apply, active)
         else:
             raise ConvergenceError(
-                f"the local slopes did not converge: the residual is {squared.max().sqrt():.2g} after "
-                f"{MAX_ITERATIONS} iterations. Try a wider bandwidth, or degree=0"
+                f"the local slopes did not converge: the residual is {iteration.squared.max().sqrt():.2g} "
+                f"after {MAX_ITERATIONS} iterations. Try a wider bandwidth, or degree=0"
             )
-        direction = direction * size
+        direction = iteration.solution * size
         ctx.save_for_backward(weights, points, ridge, direction)
         ctx.tolerance = tolerance
         return direction
 
     @staticmethod
-    def backward(ctx: Any, d_direction: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         *system, direction = ctx.saved_tensors
-        adjoint = _Solve.apply(*system, d_direction, ctx.tolerance)
-        pullback = torch.func.vjp(lambda w, x, ridge: _apply(w, x, ridge, w @ x, direction), *system)[1]
-        return *pullback(-adjoint), adjoint, None
+        adjoint = _Solve.apply(*system, gradient, ctx.tolerance)
+        vjp = torch.func.vjp(lambda w, x, ridge: _apply(w, x, ridge, w @ x, direction), *system)[1]
+        return *vjp(-adjoint), adjoint, None

@@ -32,7 +32,7 @@ class LoopContract:
         """Record the first argument of each call into the loop, so that tests can tell which path ran."""
         self.calls = []
         module = import_module(f"torchkreg.reduction.{self.loop}_loop")
-        for name in ("average", "pull"):
+        for name in ("average", "backward"):
             if function := getattr(module, name, None):
                 monkeypatch.setattr(module, name, lambda *a, f=function: self.calls.append(a[0]) or f(*a))
 

@@ -14,7 +14,7 @@ from torchkreg.reduction.passes import Pass, Side, all_rows
 from torchkreg.reduction.triton_loop import variants
 
 SHARED_MEMORY = 99 * 1024  # The least that a card from Ampere on gives a program.
-LOOPS = ("average", "pull")
+LOOPS = ("average", "backward")
 
 
 def make_pass(width, outputs, kernel="gaussian", dtype=torch.float32, flags=(), shape=(1, 256, 1024)):
@@ -42,7 +42,7 @@ def binaries(width, outputs, *args, capability=90, only=LOOPS, **options):
     """The forward pass, and the backward pass to the support, which has all that the one to the query has."""
     with compiling(capability, only) as compiled:
         triton_loop.average(make_pass(width, outputs, *args, **options))
-        triton_loop.pull(make_pass(width, outputs + 1, *args, **options), True)
+        triton_loop.backward(make_pass(width, outputs + 1, *args, **options), True)
     assert all(binary.shared <= SHARED_MEMORY for binary in compiled)
     return compiled
 
@@ -54,15 +54,15 @@ def instructions_per_pair(binary):
 
 
 @pytest.mark.parametrize(
-    ("flags", "forward", "backward"), [((), 12, 25), (("planned",), 12, 25), (("grouped",), 15, 28)]
+    ("flags", "most_forward", "most_backward"), [((), 12, 25), (("planned",), 12, 25), (("grouped",), 15, 28)]
 )
-def test_the_narrow_loops_are_short(flags, forward, backward):
+def test_the_narrow_loops_are_short(flags, most_forward, most_backward):
     """An H100 issues 3e13 instructions a second, so 2e12 pairs leave 15 for each."""
-    average, pull = binaries(3, 1, flags=flags)
-    assert instructions_per_pair(average) <= forward
-    assert instructions_per_pair(pull) <= backward
+    average, backward = binaries(3, 1, flags=flags)
+    assert instructions_per_pair(average) <= most_forward
+    assert instructions_per_pair(backward) <= most_backward
     assert average.registers <= 128  # which lets 16 warps share a multiprocessor
-    for binary in (average, pull):
+    for binary in (average, backward):
         assert binary.stack == 0
         # Threads must not exchange anything, and must load four columns at a time.
         traffic = {code for code in binary.hot_loop() if code.startswith(("LD", "ST", "SHFL", "BAR"))}
@@ -71,13 +71,15 @@ def test_the_narrow_loops_are_short(flags, forward, backward):
 
 @pytest.mark.parametrize("width", [32, 64, 128, 300])
 def test_wide_inputs_use_the_tensor_cores(width):
-    average, pull = binaries(width, 1, flags=["expanded"])
-    for binary in (average, pull):
+    average, backward = binaries(width, 1, flags=["expanded"])
+    for binary in (average, backward):
         assert "HGMMA" in binary.sass
         assert "TF32" not in binary.sass
         assert not {"LDL", "STL"} & {code[:3] for code in binary.hot_loop()}
     assert average.stack == 0
-    assert pull.stack <= (8 if width == 128 else 0)  # Triton 3.6 spills one address, outside the hot loop.
+    assert backward.stack <= (
+        8 if width == 128 else 0
+    )  # Triton 3.6 spills one address, outside the hot loop.
     if width <= 128:
         assert instructions_per_pair(average) <= 17
 
@@ -120,7 +122,7 @@ def test_other_sizes_need_no_new_binary(dtype, flags):
         binaries(32, 1, dtype=dtype, flags=flags, shape=shape, only=None)
         for shape in ((1, 64, 16), (16, 2048, 77))
     )
-    assert {binary.name for binary in first} == {"_pack", "_merge_average", "_merge_pull", *LOOPS}
+    assert {binary.name for binary in first} == {"_pack", "_merge_average", "_merge_backward", *LOOPS}
     assert [binary.key for binary in first] == [binary.key for binary in second]
 
 
@@ -128,7 +130,7 @@ def test_variants_never_share_an_entry_of_tritons_cache():
     """They share their source, and Triton must tell them apart by the constants bound to it."""
     chosen = {
         variants.choose(name, make_pass(width, outputs, kernel, flags=flags, shape=(1, m, 64)), *method)
-        for name, *method in (("average", False, True), ("pull", False, False), ("pull", True, True))
+        for name, *method in (("average", False, True), ("backward", False, False), ("backward", True, True))
         for width, outputs, kernel, flags, m in [
             (20, 1, "gaussian", [], 64),
             (40, 1, "gaussian", [], 64),

@@ -88,14 +88,14 @@ class TritonContract(FusedLoopContract):
         points = torch.linspace(0, 1, 1024, device=self.device)[:, None].requires_grad_()
         query = points[::4].detach().requires_grad_()
         kernel_average(query, points, points, 0.004, loop=self.loop)[0].sum().backward()
-        pulls = [visit for visit in self.calls if visit.rows.features.numel() and visit.rows.count > 0]
-        for visit in pulls[:2]:
+        passes = [visit for visit in self.calls if visit.rows.features.numel() and visit.rows.count > 0]
+        for visit in passes[:2]:
             visit.columns.features[visit.columns.points[..., 0] > 0.7 * visit.columns.points.max()] = (
                 torch.nan
             )
             near = replace(visit, rows=replace(visit.rows, count=visit.rows.count // 8))
-            assert triton_loop.pull(near, False)[0][:, : near.rows.count].isfinite().all()
-        assert [visit.rows.points.shape[1] for visit in pulls[:2]] == [256, 1024]
+            assert triton_loop.backward(near, False)[0][:, : near.rows.count].isfinite().all()
+        assert [visit.rows.points.shape[1] for visit in passes[:2]] == [256, 1024]
 
 
 class TestInterpreted(TritonContract):

@@ -1,8 +1,4 @@
-"""The fused reduction under autograd, `torch.compile`, export and vmap.
-
-Arguments come in one order throughout: query (B, m, D), points (B, n, D), values (B, n, C),
-bandwidth (B,), log weights (B, n), query groups (B, m) and point groups (B, n).
-"""
+"""The fused reduction under autograd, `torch.compile`, export and vmap."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +6,7 @@ from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import zip_longest
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,17 +19,60 @@ from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.reduction.passes import Loop
 
 LOOPS = ("torch", "numba", "triton")
-SMALL_WORK = 2**19  # Pairs that torch reduces in a few milliseconds: not worth waking a compiler.
-QUERY_SIDE = (0, 5, 7, 8, 9, 10)  # The arguments, with those that backward adds, that have a row per query.
+SMALL_WORK = 2**19  # Torch reduces this many pairs in a few milliseconds, less than loading Numba takes.
+
+
+class Call(NamedTuple):
+    """The arguments of `backward_op`. Those of `average_op` end at `loop`."""
+
+    query: Tensor  # (B, m, D)
+    points: Tensor  # (B, n, D)
+    values: Tensor  # (B, n, C)
+    bandwidth: Tensor  # (B,)
+    log_weights: Tensor | None  # (B, n)
+    query_groups: Tensor | None  # (B, m)
+    point_groups: Tensor | None  # (B, n)
+    kernel: str
+    loop: str | None
+    mean: Any = None  # (B, m, C)
+    log_mass: Any = None  # (B, m)
+    grad_mean: Any = None
+    grad_log_mass: Any = None
+    to_query: bool = False
+    to_support: bool = False
+
+    def get(self, names: Sequence[str]) -> list[Any]:
+        return [getattr(self, name) for name in names]
+
+    @property
+    def asked(self) -> tuple[str, ...]:
+        """The arguments whose gradients `backward_op` returns. The bandwidth's is by row, (B, m)."""
+        return TO_QUERY * self.to_query + TO_SUPPORT * self.to_support
+
+
+TO_QUERY, TO_SUPPORT = ("query", "bandwidth"), ("points", "values", "log_weights")
+INPUTS = "query", "points", "values", "bandwidth", "log_weights", "query_groups", "point_groups"
+OUTPUTS, COTANGENTS = ("mean", "log_mass"), ("grad_mean", "grad_log_mass")
+BY_QUERY = "query", "query_groups", *OUTPUTS, *COTANGENTS  # These have a row for each query.
+Gradients = dict[str, Tensor]  # by the argument's name
+
+_ARGUMENTS = (
+    "Tensor query, Tensor points, Tensor values, Tensor bandwidth, Tensor? log_weights, "
+    "Tensor? query_groups, Tensor? point_groups, str kernel, str? loop"
+)
+_BACKWARD_SCHEMA = (
+    f"({_ARGUMENTS}, Tensor mean, Tensor log_mass, Tensor grad_mean, Tensor grad_log_mass, "
+    "bool to_query, bool to_support) -> Tensor[]"
+)
 
 
 def choose_loop(query: Tensor, points: Tensor) -> str:
     """The tile loop for a built-in kernel. It depends on shapes alone, so results are repeatable."""
-    # Even one query costs a pass over the support, which is as dear as several more queries.
     rows, columns, width = query.shape[-2], points.shape[-2], points.shape[-1]
     batch = 1
     if query.ndim > 2 or points.ndim > 2:
         batch = math.prod(map(max, zip_longest(query.shape[-3::-1], points.shape[-3::-1], fillvalue=1)))
+    # Reading the support once costs as much as eight more queries.
     work = batch * (rows + 8) * columns * (1 + width // 128)
     if query.is_cuda:
         small = batch * rows * columns * width <= torch_loop.SMALL_GPU_WORK
@@ -54,213 +93,187 @@ def prepare(inputs: Sequence[Any], kernel: str, loop: str, support: Prepared | N
     return Reduction(module, KERNELS[kernel], support, query, query_groups, bandwidth)
 
 
-def _tile_gradients(kernel: str, groups: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """The five gradients for one tile of queries, by differentiable torch operations."""
-    query, points, values, bandwidth, log_weights, d_mean, d_log_mass = tensors
-
-    def forward(query: Tensor, points: Tensor, values: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-        return torch_loop.average(
-            query, points, values, rest[0], rest[1], groups[0], groups[1], KERNELS[kernel]
-        )
-
-    pullback = torch.func.vjp(forward, query, points, values, bandwidth, log_weights)[1]
-    d_query, d_points, d_values, d_bandwidth, d_log_weights = pullback((d_mean, d_log_mass))
-    # The bandwidth's gradient is reported by row, and only ever summed.
-    by_row = (d_bandwidth / query.shape[1])[:, None].expand(query.shape[:2])
-    return d_query, by_row, d_points, d_values, d_log_weights
+def _torch_average(call: Call) -> tuple[Tensor, Tensor]:
+    return torch_loop.average(*call.get(INPUTS), kernel=KERNELS[call.kernel])  # type: ignore[misc]
 
 
-def _over_tiles(
-    tile: Callable[[slice, Callable[..., Any], list[Tensor]], Sequence[Tensor]],
-    by_row: Sequence[bool],
-    inputs: Sequence[Any],
-    cotangents: Sequence[Tensor],
-    kernel: str,
-) -> list[Tensor]:
-    """Run `tile` on each tile of queries, then join its results that are `by_row` and sum the others."""
-    query, points, values, bandwidth, log_weights, query_groups, point_groups = inputs
-    log_weights = values.new_zeros(points.shape[:2]) if log_weights is None else log_weights
-    totals: list[Any] = [[] if rowwise else 0 for rowwise in by_row]
-    for rows in torch_loop.row_slices(query.shape[1], points.numel(), query.device):
-        groups = None if query_groups is None else query_groups[:, rows], point_groups
-        tensors = [query[:, rows], points, values, bandwidth, log_weights]
+def _vjp(function: Callable[[Call], Any], call: Call, names: Sequence[str], cotangents: Any) -> Gradients:
+    leaves = {name: getattr(call, name) for name in names}
+    return torch.func.vjp(lambda leaves: function(call._replace(**leaves)), leaves)[1](cotangents)[0]
+
+
+def _tile_gradients(tile: Call) -> Gradients:
+    """The gradients asked for, by differentiable torch operations."""
+    found = _vjp(_torch_average, tile, tile.asked, (tile.grad_mean, tile.grad_log_mass))
+    if tile.to_query:  # The rows of the bandwidth's gradient are only ever summed, so equal shares will do.
+        found["bandwidth"] = (found["bandwidth"] / tile.query.shape[1])[:, None].expand(tile.query.shape[:2])
+    return found
+
+
+def _over_tiles(function: Callable[[Call, slice], Gradients], call: Call, by_row: Sequence[str]) -> Gradients:
+    """Run `function` on each tile of queries, then join its results that are `by_row` and sum the others."""
+    if call.log_weights is None:
+        call = call._replace(log_weights=call.values.new_zeros(call.points.shape[:2]))
+    tensors = {name: tensor for name in BY_QUERY if (tensor := getattr(call, name)) is not None}
+    totals: dict[str, Any] = {}
+    for rows in torch_loop.row_slices(call.query.shape[1], call.points.numel(), call.query.device):
+        height = min(rows.stop, call.query.shape[1]) - rows.start
         # Unlike a slice, `narrow` works on the gradients that `is_grads_batched=True` passes.
-        tensors += [c.narrow(1, rows.start, tensors[0].shape[1]) for c in cotangents]
-        with without_autocast(query.device):
-            parts = tile(rows, partial(_tile_gradients, kernel, groups), tensors)
-        totals = [[*t, p] if r else t + p for t, p, r in zip(totals, parts, by_row, strict=True)]
-    return [torch.cat(total, 1) if rowwise else total for total, rowwise in zip(totals, by_row, strict=True)]
+        tile: dict[str, Any] = {name: t.narrow(1, rows.start, height) for name, t in tensors.items()}
+        with without_autocast(call.query.device):
+            for name, part in function(call._replace(**tile), rows).items():
+                totals[name] = [*totals.get(name, ()), part] if name in by_row else totals.get(name, 0) + part
+    return {name: torch.cat(total, 1) if name in by_row else total for name, total in totals.items()}
 
 
-def _torch_gradients(inputs: Sequence[Any], cotangents: Sequence[Tensor], kernel: str) -> list[Tensor]:
-    by_row = True, True, False, False, False
-    return _over_tiles(lambda _, first, tensors: first(*tensors), by_row, inputs, cotangents, kernel)
+def _torch_backward(call: Call) -> list[Tensor]:
+    return list(_over_tiles(lambda tile, _: _tile_gradients(tile), call, TO_QUERY).values())
 
 
-def _asked(parts: Sequence[Any], to_query: bool, to_support: bool) -> list[Any]:
-    return [*parts[: 2 * to_query], *parts[2 : 2 + 3 * to_support]]
+def _fused_backward(call: Call, reduction: Reduction) -> list[Tensor]:
+    return reduction.backward(*call.get((*OUTPUTS, *COTANGENTS, "to_query", "to_support")))
 
 
-@torch.library.custom_op("torchkreg::average", mutates_args=())
-def average_op(
-    query: Tensor,
-    points: Tensor,
-    values: Tensor,
-    bandwidth: Tensor,
-    log_weights: Tensor | None,
-    query_groups: Tensor | None,
-    point_groups: Tensor | None,
-    kernel: str,
-    loop: str | None,
-) -> tuple[Tensor, Tensor]:
-    inputs = query, points, values, bandwidth, log_weights, query_groups, point_groups
-    loop = loop or choose_loop(query, points)
-    with without_autocast(query.device):
+@torch.library.custom_op("torchkreg::average", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+def average_op(*args: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*args)
+    loop = call.loop or choose_loop(call.query, call.points)
+    with without_autocast(call.query.device):
         if loop == "torch":
-            mean, log_mass = torch_loop.average(*inputs, KERNELS[kernel])
+            mean, log_mass = _torch_average(call)
         else:
-            mean, log_mass = prepare(inputs, kernel, loop).forward()
+            mean, log_mass = prepare(call.get(INPUTS), call.kernel, loop).forward()
     return mean.contiguous(), log_mass.contiguous()
 
 
-@torch.library.custom_op("torchkreg::average_backward", mutates_args=())
-def backward_op(
-    query: Tensor,
-    points: Tensor,
-    values: Tensor,
-    bandwidth: Tensor,
-    log_weights: Tensor | None,
-    query_groups: Tensor | None,
-    point_groups: Tensor | None,
-    mean: Tensor,
-    log_mass: Tensor,
-    d_mean: Tensor,
-    d_log_mass: Tensor,
-    kernel: str,
-    loop: str | None,
-    to_query: bool,
-    to_support: bool,
-) -> list[Tensor]:
-    inputs = query, points, values, bandwidth, log_weights, query_groups, point_groups
-    loop = loop or choose_loop(query, points)
-    if loop == "torch":
-        parts = _asked(_torch_gradients(inputs, (d_mean, d_log_mass), kernel), to_query, to_support)
+@torch.library.custom_op("torchkreg::average_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
+def backward_op(*args: Any) -> list[Tensor]:
+    call = Call(*args)
+    if (loop := call.loop or choose_loop(call.query, call.points)) == "torch":
+        parts = _torch_backward(call)
     else:
-        parts = prepare(inputs, kernel, loop).backward(
-            mean, log_mass, d_mean, d_log_mass, to_query, to_support
-        )
-    like = _fake_backward(*inputs, to_query, to_support)
-    return [part.to(empty.dtype).contiguous() for part, empty in zip(parts, like, strict=True)]
+        parts = _fused_backward(call, prepare(call.get(INPUTS), call.kernel, loop))
+    return [part.to(like.dtype).contiguous() for part, like in zip(parts, _fake_backward(*args), strict=True)]
 
 
 @average_op.register_fake
 def _fake_average(query: Tensor, points: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return values.new_empty(*query.shape[:2], values.shape[2]), query.new_empty(
-        query.shape[:2], dtype=torch.float64
-    )
+    rows = query.shape[:2]
+    return values.new_empty(*rows, values.shape[2]), query.new_empty(rows, dtype=torch.float64)
 
 
-def _fake_backward(query: Tensor, points: Tensor, values: Tensor, *rest: Any) -> list[Tensor]:
-    parts = [query.new_empty(shape) for shape in (query.shape, points.shape, values.shape, points.shape[:2])]
-    parts.insert(1, query.new_empty(query.shape[:2], dtype=torch.float64))
-    return _asked(parts, *rest[-2:])
+def _fake_backward(*args: Any) -> list[Tensor]:
+    call = Call(*args)
+    like = call._replace(bandwidth=call.log_mass, log_weights=call.points[..., 0])
+    return [tensor.new_empty(tensor.shape) for tensor in like.get(call.asked)]
 
 
 def _vmap(op: Any, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-    size = info.batch_size
+    size, named = info.batch_size, list(zip(Call._fields, args, dims, strict=False))
     # Mapping over queries alone is just more queries, which spares a copy of the support for each.
-    more_queries = args[-1] is not True and all(d is None or i in QUERY_SIDE for i, d in enumerate(dims))
+    more_queries = not Call(*args).to_support and all(d is None or name in BY_QUERY for name, _, d in named)
     axis = int(more_queries)
 
-    def fold(position: int, arg: Any, dim: int | None) -> Any:
-        if not isinstance(arg, Tensor) or (more_queries and position not in QUERY_SIDE):
+    def fold(name: str, arg: Any, dim: int | None) -> Any:
+        if not isinstance(arg, Tensor) or (more_queries and name not in BY_QUERY):
             return arg
         arg = arg.expand(size, *arg.shape) if dim is None else arg.movedim(dim, 0)
         return arg.movedim(0, axis).flatten(axis, axis + 1)
 
-    results = op(*(fold(i, arg, dim) for i, (arg, dim) in enumerate(zip(args, dims, strict=True))))
+    results = op(*(fold(*argument) for argument in named))
     kind = type(results)
     return kind(result.unflatten(axis, (size, -1)) for result in results), kind(axis for _ in results)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:7], *output)
-    ctx.settings = inputs[7:]
+def _save(ctx: Any, call: Call, names: Sequence[str]) -> None:
+    ctx.save_for_backward(*call.get(names))
+    ctx.names, ctx.call = (
+        names,
+        call._replace(**dict.fromkeys(INPUTS + OUTPUTS + COTANGENTS, cast(Any, None))),
+    )
 
 
-def _gradients(pullback: Callable[..., Sequence[Tensor]], ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-    needs = ctx.needs_input_grad
-    to_query, to_support = needs[0] or needs[3], needs[1] or needs[2] or needs[4]
-    *inputs, mean, log_mass = ctx.saved_tensors
-    parts = pullback(
-        *inputs, mean.detach(), log_mass.detach(), *cotangents, *ctx.settings, to_query, to_support
+def _saved(ctx: Any) -> Call:
+    return ctx.call._replace(**dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
+
+
+def _needs(ctx: Any) -> dict[str, bool]:
+    return dict(zip((*Call._fields, "reduction"), ctx.needs_input_grad, strict=False))
+
+
+def _setup_average(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _save(ctx, Call(*inputs)._replace(mean=output[0], log_mass=output[1]), INPUTS + OUTPUTS)
+
+
+def _gradients(backward: Callable[..., Sequence[Tensor]], ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+    call, needs = _saved(ctx), _needs(ctx)
+    call = call._replace(
+        mean=call.mean.detach(),
+        log_mass=call.log_mass.detach(),
+        grad_mean=cotangents[0],
+        grad_log_mass=cotangents[1],
+        to_query=any(needs[name] for name in TO_QUERY),
+        to_support=any(needs[name] for name in TO_SUPPORT),
     )
-    d_query, d_bandwidth = (parts[0], parts[1].sum(1)) if to_query else (None, None)
-    d_points, d_values, d_log_weights = parts[-3:] if to_support else (None, None, None)
-    return (
-        d_query,
-        d_points,
-        d_values,
-        d_bandwidth,
-        d_log_weights if needs[4] else None,
-        *[None] * (len(needs) - 5),
-    )
+    found = dict(zip(call.asked, backward(*call), strict=True))
+    if call.to_query:
+        found["bandwidth"] = found["bandwidth"].sum(1)
+    return tuple(found[name] if need else None for name, need in needs.items())
 
 
 backward_op.register_fake(_fake_backward)
-average_op.register_autograd(partial(_gradients, backward_op), setup_context=_save)
+average_op.register_autograd(partial(_gradients, backward_op), setup_context=_setup_average)
 average_op.register_vmap(partial(_vmap, average_op))
 backward_op.register_vmap(partial(_vmap, backward_op))
 
 
 class Average(torch.autograd.Function):
-    """The eager entry. Unlike the operator, it can keep a plan, and has higher derivatives."""
+    """`average_op` with higher derivatives. A last argument, a `Reduction` or None, reuses a plan."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*args: Any) -> tuple[Tensor, Tensor]:
-        *inputs, kernel, loop, reduction = args
-        return average_op(*inputs, kernel, loop) if reduction is None else reduction.forward()
+        *arguments, reduction = args
+        return average_op(*arguments) if reduction is None else reduction.forward()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        _save(ctx, inputs, output)
+        *arguments, ctx.reduction = inputs
+        _setup_average(ctx, arguments, output)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return _gradients(_Pullback.apply, ctx, *cotangents)
+        return _gradients(lambda *call: _Backward.apply(*call, ctx.reduction), ctx, *cotangents)
 
 
-class _Pullback(torch.autograd.Function):
-    """The fused backward pass, whose own derivative takes the torch loop a tile at a time."""
+class _Backward(torch.autograd.Function):
+    """Likewise for `backward_op`. Its own derivative takes the torch loop a tile at a time."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*args: Any) -> tuple[Tensor, ...]:
-        *tensors, kernel, loop, reduction, to_query, to_support = args
-        if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors[9:])):  # `is_grads_batched=True`
-            return tuple(_asked(_torch_gradients(tensors[:7], tensors[9:], kernel), to_query, to_support))
+        call, reduction = Call(*args[:-1]), args[-1]
+        # Torch has no public test for the tensors of `is_grads_batched=True`.
+        if any(map(torch._C._functorch.is_legacy_batchedtensor, call.get(COTANGENTS))):  # noqa: SLF001
+            return tuple(_torch_backward(call))
         if reduction is None or not is_concrete():
-            return tuple(backward_op(*tensors, kernel, loop, to_query, to_support))
-        return tuple(reduction.backward(*tensors[7:], to_query, to_support))
+            return tuple(backward_op(*call))
+        return tuple(_fused_backward(call, reduction))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:7], *inputs[9:11])
-        ctx.kernel, ctx.asked = inputs[11], inputs[14:]
+        _save(ctx, Call(*inputs[:-1]), INPUTS + COTANGENTS)
 
     @staticmethod
     def backward(ctx: Any, *seconds: Tensor) -> tuple[Any, ...]:
-        *inputs, d_mean, d_log_mass = ctx.saved_tensors
-        rowwise = 2 * ctx.asked[0]
+        call = _saved(ctx)
 
-        def tile(rows: slice, first: Callable[..., Any], tensors: list[Tensor]) -> Sequence[Tensor]:
-            pullback = torch.func.vjp(lambda *t: _asked(first(*t), *ctx.asked), *tensors)[1]
-            return pullback([*(second[:, rows] for second in seconds[:rowwise]), *seconds[rowwise:]])
+        def on_tile(tile: Call, rows: slice) -> Gradients:
+            pairs = zip(call.asked, seconds, strict=True)
+            cotangents = {name: second[:, rows] if name in TO_QUERY else second for name, second in pairs}
+            return _vjp(_tile_gradients, tile, TO_QUERY + TO_SUPPORT + COTANGENTS, cotangents)
 
-        by_row = True, False, False, False, False, True, True
-        parts: list[Any] = _over_tiles(tile, by_row, inputs, (d_mean, d_log_mass), ctx.kernel)
-        parts[4] = None if inputs[4] is None else parts[4]
-        return *parts[:5], *[None] * 4, *parts[5:], *[None] * 5
+        found = _over_tiles(on_tile, call, BY_QUERY)
+        return tuple(found[name] if need else None for name, need in _needs(ctx).items())

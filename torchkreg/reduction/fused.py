@@ -21,10 +21,12 @@ from torchkreg.reduction.plan import Tree
 EXPANSION_LIMIT = {torch.float32: 6.5, torch.float64: 2e3}
 EXPANSION_FLOOR = -12.0  # The expansion also loses more on distant queries than differences do.
 EXPANSION_WIDTH = 12  # Narrower inputs gain nothing from it.
+# Past this scale, the square of a bandwidth's rounding error underflows float32, so all rows take float64.
+FLOAT32_SCALE = torch.finfo(torch.float32).eps ** 2 / torch.finfo(torch.float32).tiny
 
 # Under these sizes a tree costs more than it saves: (pairs, rows on the shorter side).
 PLAN_SIZE = {"cpu": (2**25, 2**11), "cuda": (2**34, 2**15)}
-KEPT_PLAN_SIZE = {"cpu": (2**13, 0), "cuda": (2**32, 0)}  # A kept support pays for its tree once.
+CACHED_PLAN_SIZE = {"cpu": (2**13, 0), "cuda": (2**32, 0)}  # A cached support builds its tree once.
 
 
 def _put(target: Tensor, index: Tensor | None, count: Tensor, source: Tensor) -> Tensor:
@@ -53,29 +55,24 @@ class Reduction:
         self.scale = (self.bandwidth * self.layout.unit) ** -2
         self.planned = self._plan_pays()
         self.expand: Tensor | None = None
-        self.floor: Tensor | float = kernel.float32_floor
+        self.floor = torch.where(self.scale[:, None] > FLOAT32_SCALE, torch.inf, kernel.float32_floor)
         _, rows, width = query.shape
         if not self.planned and width >= EXPANSION_WIDTH and rows >= 64 and kernel.max_slope < torch.inf:
-            self.expand = (
-                self.layout.ball[1] * self.scale * kernel.max_slope <= EXPANSION_LIMIT[self.layout.dtype]
-            )
-            self.floor = torch.where(self.expand, EXPANSION_FLOOR, kernel.float32_floor)[:, None]
+            limit = EXPANSION_LIMIT[self.layout.dtype] / kernel.max_slope
+            self.expand = self.layout.ball[1] * self.scale <= limit
+            self.floor = self.floor.clamp_min(torch.where(self.expand, EXPANSION_FLOOR, -torch.inf)[:, None])
 
     def _plan_pays(self) -> bool:
         (batch, m, _), n = self.query.shape, self.layout.points.shape[1]
-        pairs, rows = (KEPT_PLAN_SIZE if self.layout.kept else PLAN_SIZE)[self.query.device.type]
+        pairs, rows = (CACHED_PLAN_SIZE if self.layout.cached else PLAN_SIZE)[self.query.device.type]
         if batch > 1 or m * n < pairs or min(m, n) < rows or n < 16 * plan.LEAF:
             return False
         return plan.pays(self.layout.gap, self.bandwidth.item(), self.kernel, self.layout.dtype)
 
     @cached_property
     def query_tree(self) -> Tree:
-        points = self.layout.points
-        if (self.query.data_ptr(), self.query.shape, self.query.stride()) == (
-            points.data_ptr(),
-            points.shape,
-            points.stride(),
-        ):
+        query, points = ((t.data_ptr(), t.shape, t.stride()) for t in (self.query, self.layout.points))
+        if query == points:
             return self.layout.tree
         return plan.build_tree(self.layout.in_units(self.query, self.layout.dtype)[0])
 
@@ -91,12 +88,8 @@ class Reduction:
         order = self.query_tree.order[None] if self.planned and self.query.shape[1] > plan.ROW_BLOCK else None
         if chosen is None:
             return order, all_rows(self.query)
-        count = chosen.sum(1)
-        index = (
-            (~chosen if order is None else ~chosen.gather(1, order))
-            .to(torch.uint8)
-            .argsort(dim=1, stable=True)
-        )
+        count, ordered = chosen.sum(1), chosen if order is None else chosen.gather(1, order)
+        index = (~ordered).to(torch.uint8).argsort(dim=1, stable=True)
         index = index if order is None else order.gather(1, index)
         return (index[:, : max(1, int(count.max()))] if self.planned or index.is_cpu else index), count
 
@@ -109,7 +102,7 @@ class Reduction:
             self.layout.in_units(self.query, dtype), features.to(dtype), offsets.to(dtype), groups, count
         )
         rows = rows if index is None else rows.take(index)
-        expand = self.expand if dtype == self.layout.dtype else None  # Far rows are few, and need exactness.
+        expand = self.expand if dtype == self.layout.dtype else None  # Far rows take exact differences.
         if expand is not None:
             centre = self.layout.ball[0] * expand.view(-1, 1, 1)
             rows, columns = (replace(side, points=side.points - centre) for side in (rows, columns))
@@ -139,50 +132,47 @@ class Reduction:
         self,
         mean: Tensor,
         log_mass: Tensor,
-        d_mean: Tensor,
-        d_log_mass: Tensor,
+        grad_mean: Tensor,
+        grad_log_mass: Tensor,
         to_query: bool,
         to_support: bool,
     ) -> list[Tensor]:
         """Gradients to the query and, row by row, the bandwidth; then to points, values and log weights.
 
         With P the normalised weights, the loss changes with log K by P · ⟨u, v⟩, where
-        u = (d_mean, d_log_mass − ⟨d_mean, mean⟩) and v = (values, 1). That form is symmetric, so
+        u = (grad_mean, grad_log_mass − ⟨grad_mean, mean⟩) and v = (values, 1). That form is symmetric, so
         one loop gives either side's gradient, and needs no atomics. Parts not asked for are left out.
         """
         support = self.support
         log_mass = log_mass - self.layout.heaviest
-        mean, d_mean = mean.double() - support.origin, d_mean.double()
+        mean, grad_mean = mean.double() - support.origin, grad_mean.double()
         offsets = torch.where(log_mass == -torch.inf, log_mass, -log_mass)
         far = self._far(log_mass)
-        selections = (
-            [(self.layout.dtype, None)] if far is None else [(self.layout.dtype, ~far), (torch.float64, far)]
-        )
+        own = self.layout.dtype
+        selections = [(own, None)] if far is None else [(own, ~far), (torch.float64, far)]
         query_parts = [torch.zeros_like(self.query), torch.zeros_like(log_mass)] if to_query else []
         support_parts: list[Tensor] = []
         factor = (2 * self.scale * self.layout.unit).view(-1, 1, 1)
         for dtype, chosen in selections:
             index, count = self._select(chosen)
-            if dtype != self.layout.dtype:
+            if dtype != own:
                 # A far row's gradient is a difference of huge terms, which a rounded mean would swamp.
                 exact = self._average(dtype, index, count)[0] / support.unit
                 mean = _put(mean, index, count, exact)
-            u = torch.cat([d_mean, (d_log_mass - (d_mean * mean).sum(-1))[..., None]], -1)
+            u = torch.cat([grad_mean, (grad_log_mass - (grad_mean * mean).sum(-1))[..., None]], -1)
             visit = self._pass(dtype, u, offsets, index, count)
             v = torch.nn.functional.pad(visit.columns.features / support.unit, (0, 1), value=1)
             visit = replace(visit, columns=replace(visit.columns, features=v), row_levels=visit.rows.offsets)
             if to_query:
-                drift, stretch, _ = self.loop.pull(visit, False)
-                parts = _scaled(drift, factor), stretch * (-2 / self.bandwidth[:, None])
+                grad_points, grad_bandwidth, _ = self.loop.backward(visit, False)
+                parts = _scaled(grad_points, factor), grad_bandwidth * (-2 / self.bandwidth[:, None])
                 query_parts = [_put(a, index, count, b) for a, b in zip(query_parts, parts, strict=True)]
             if to_support:
-                sums = self._pull_support(visit, factor, whole=chosen is None)
-                support_parts = (
-                    [a + b for a, b in zip(support_parts, sums, strict=True)] if support_parts else sums
-                )
+                sums = self._backward_to_support(visit, factor, whole=chosen is None)
+                support_parts = [a + b for a, b in zip(support_parts, sums, strict=False)] or sums
         return query_parts + support_parts
 
-    def _pull_support(self, visit: Pass, factor: Tensor, whole: bool) -> list[Tensor]:
+    def _backward_to_support(self, visit: Pass, factor: Tensor, whole: bool) -> list[Tensor]:
         queries, points, dtype = visit.rows, visit.columns, visit.scale.dtype
         visit = replace(visit, rows=points, columns=queries, tree=None)
         if self.planned and queries.points.shape[1] > plan.LEAF:
@@ -193,13 +183,13 @@ class Reduction:
             visit = replace(
                 visit, columns=queries, tree=tree.to(dtype), node_levels=levels, row_levels=row_levels
             )
-        drift, _, sums = self.loop.pull(visit, True)
-        parts = [_scaled(drift, factor), sums[..., :-1], (sums * points.features).sum(-1)]
+        grad_points, _, sums = self.loop.backward(visit, True)
+        parts = [_scaled(grad_points, factor), sums[..., :-1], (sums * points.features).sum(-1)]
         index = self.layout.tree.order[None] if self.planned else None
         return [_put(torch.empty_like(t, dtype=self.layout.dtype), index, points.count, t) for t in parts]
 
 
-def _scaled(drift: Tensor, factor: Tensor) -> Tensor:
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     # The factor alone can overflow float32 when the product does not.
-    root = factor.sqrt().to(drift.dtype)
-    return drift.mul_(root).mul_(root)
+    root = factor.sqrt().to(gradient.dtype)
+    return gradient.mul_(root).mul_(root)

@@ -31,19 +31,31 @@ def origin_between(low: Tensor, high: Tensor) -> Tensor:
     return low.clamp_min(0) + high.clamp_max(0)
 
 
+def _frame(points: Tensor) -> tuple[Tensor | None, Tensor]:
+    """An origin (B, 1, D) to subtract exactly, if any, and the largest coordinate (B,) after that."""
+    if points.is_cpu:  # Ranges by column are slow here, and needless unless an offset dwarfs the spread.
+        largest = torch.maximum(points.amax((1, 2)), -points.amin((1, 2)))
+        if (largest / 1024 <= (points[:, 0] - points[:, -1]).abs().amax(1)).all():
+            return None, largest
+    low, high = points.amin(1, keepdim=True), points.amax(1, keepdim=True)
+    origin = origin_between(low, high)
+    origin = origin.where(2 * (high - low) < origin.abs(), 0)  # Sterbenz's lemma then rules out rounding.
+    return origin, torch.maximum(high - origin, origin - low).amax((1, 2))
+
+
 class Layout:
     """What depends on the points (B, n, D), log weights and groups, but not on values or bandwidth.
 
-    A `kept` layout will serve many calls, so its tree is worth building even for one query.
+    A `cached` layout will serve many calls, so its tree is worth building even for one query.
     """
 
     def __init__(
-        self, points: Tensor, log_weights: Tensor | None, groups: Tensor | None, kept: bool = False
+        self, points: Tensor, log_weights: Tensor | None, groups: Tensor | None, cached: bool = False
     ) -> None:
-        self.points, self.groups, self.kept, self.dtype = points.detach(), groups, kept, points.dtype
+        self.points, self.groups, self.cached, self.dtype = points.detach(), groups, cached, points.dtype
+        self.origin, largest = _frame(self.points)
         # Scaling by a power of two is exact, and keeps squared distances inside the float range.
-        flat = self.points.flatten(1)
-        self.unit = _unit(torch.maximum(flat.amax(1), -flat.amin(1))).double()
+        self.unit = _unit(largest).double()
         if log_weights is None:
             self.heaviest, self.offsets = self.unit.new_zeros(1, 1), self.points.new_zeros(points.shape[:2])
         else:
@@ -52,7 +64,8 @@ class Layout:
         self._columns: dict[tuple[torch.dtype, bool], Columns] = {}
 
     def in_units(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        return (points.to(dtype) * self.unit.to(dtype).view(-1, 1, 1)).contiguous()
+        points = points.to(dtype) if self.origin is None else points.to(dtype) - self.origin
+        return (points * self.unit.to(dtype).view(-1, 1, 1)).contiguous()
 
     @cached_property
     def tree(self) -> Tree:
@@ -81,15 +94,10 @@ class Layout:
             side = Side(
                 points, points[..., :0], self.offsets.to(dtype).contiguous(), groups, all_rows(points)
             )
-            self._columns[dtype, planned] = (
-                (
-                    side.take(self.tree.order[None]),
-                    self.tree.to(dtype),
-                    self.level.to(dtype).repeat(len(self.tree.radii)),
-                )
-                if planned
-                else (side, None, None)
-            )
+            self._columns[dtype, planned] = side, None, None
+            if planned:
+                levels = self.level.to(dtype).repeat(len(self.tree.radii))
+                self._columns[dtype, planned] = side.take(self.tree.order[None]), self.tree.to(dtype), levels
         return self._columns[dtype, planned]
 
 

@@ -12,12 +12,10 @@ from torchkreg.reduction.plan import Tree
 
 def take_rows(tensor: Tensor, index: Tensor) -> Tensor:
     """The rows `index` (B, k) of `tensor` (B, n, ...)."""
+    if len(index) == 1 and tensor.numel():
+        return tensor[0].index_select(0, index[0])[None]
     if len(index) == 1:
-        return (
-            tensor.index_select(1, index[0])
-            if tensor.numel() == 0
-            else tensor[0].index_select(0, index[0])[None]
-        )
+        return tensor.index_select(1, index[0])
     return tensor[torch.arange(len(index), device=index.device)[:, None], index]
 
 
@@ -53,7 +51,7 @@ class Pass:
     expand: Tensor | None  # (B,) bool: points are centred, and s may come from the expansion
     tree: Tree | None  # over the columns, which are in its order; only when B = 1
     # Skip a node if log K(nearest) + its level + the row's level < 0 for every row of the block. The row's
-    # level is −log(mass so far) in `average`, and `row_levels` in `pull`.
+    # level is −log(mass so far) in `average`, and `row_levels` in `backward`.
     node_levels: Tensor | None = None  # like `tree.radii`
     row_levels: Tensor | None = None  # (B, rows)
 
@@ -65,7 +63,7 @@ class Loop(Protocol):
         """With w = exp(log K + column offset): Σ w · column features / Σ w, as (B, rows, F) in the
         pass's dtype, and log Σ w, as (B, rows) in float64. A row with no weight gives 0 and −inf."""
 
-    def pull(self, visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
         """With P = exp(log K + both offsets) and W = P · ⟨row features, column features⟩ · slope(s):
-        Σ W (row − column) as (B, rows, D); Σ W s as (B, rows); and, if asked, Σ P · column features
-        as (B, rows, F). All in the pass's dtype."""
+        `grad_points` = Σ W (row − column) as (B, rows, D) and `grad_bandwidth` = Σ W s as (B, rows), up
+        to constant factors; and, if asked, Σ P · column features (B, rows, F), in the pass's dtype."""

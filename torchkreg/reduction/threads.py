@@ -17,7 +17,7 @@ LONG = 4e9  # Nanoseconds from which a job may show progress.
 
 # Torch's OpenMP workers spin for milliseconds after each operation, and would starve threads of our
 # own. So the work goes to those same workers, except in a forked child, which does not inherit them.
-_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001
 _OPENMP_PROCESS = os.getpid()
 _OpenMPTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

@@ -6,6 +6,8 @@ from torch import Tensor
 from torchkreg.core.tracing import is_concrete, needs_graph
 
 RANKS = (24, 96, 384)  # Sizes of the random sketches that look for a subspace.
+# A basis mixes the columns. Past this, float64's rounding of the widest is over 1e-10 of the narrowest.
+SPREAD_RATIO = 1e6
 
 
 class Regressors:
@@ -20,23 +22,28 @@ class Regressors:
 
 
 def regressors_of(points: Tensor, centre: Tensor) -> Regressors:
+    first = points.detach()[..., :1, :]  # A constant column must become exactly 0, but its mean is rounded.
+    centre = torch.where((centre - first).abs() <= 1e-12 * centre.abs(), first, centre)
     # A gradient may lead out of the subspace, so it needs every coordinate.
     if points.ndim > 2 or points.shape[-1] <= 8 or not is_concrete() or needs_graph(points):
         return Regressors(centre, None)
-    return Regressors(centre, _span(points.detach(), centre))
+    return Regressors(centre, _span(points.detach() - centre, torch.finfo(points.dtype).eps))
 
 
-def _span(points: Tensor, centre: Tensor) -> Tensor | None:
-    """A basis of the directions in which points (n, D) vary by more than rounding, if they are few."""
-    centred, (n, width) = points.double() - centre, points.shape
-    rounding = 8 * torch.finfo(points.dtype).eps * torch.linalg.vector_norm(points, dtype=torch.float64)
+def _span(centred: Tensor, eps: float) -> Tensor | None:
+    """A small basis for `centred` (n, D), if one misses only the rounding of each column's own spread."""
+    (n, width), spreads = centred.shape, centred.square().sum(0).sqrt()
+    if ((spreads > 0) & (spreads * SPREAD_RATIO < spreads.max())).any():
+        return None
+    scaled, rounding = centred.div_(spreads.where(spreads > 0, 1)), 8 * eps * width**0.5
     generator = torch.Generator().manual_seed(0)
     for rank in RANKS:
         mixing = torch.randn(n, min(rank, width), generator=generator, dtype=torch.float64, device="cpu")
-        sketch = torch.linalg.qr(centred.T @ mixing.to(points.device)).Q
-        _, sizes, directions = torch.linalg.svd(centred @ sketch, full_matrices=False)
+        sketch = torch.linalg.qr(scaled.T @ mixing.to(scaled.device)).Q
+        _, sizes, directions = torch.linalg.svd(scaled @ sketch, full_matrices=False)
         if sizes[-1] <= rounding:
-            return sketch @ directions[: max(1, int((sizes > rounding).sum()))].T
+            spanning = sketch @ directions[: max(1, int((sizes > rounding).sum()))].T
+            return torch.linalg.qr(spreads[:, None] * spanning).Q
         if rank >= width:
             break
     return None

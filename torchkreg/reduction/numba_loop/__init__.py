@@ -2,8 +2,9 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,20 @@ from torchkreg.reduction.passes import Pass, Side
 from torchkreg.reduction.rebind import rebind
 
 BUSY_ROWS = 2**9  # Enough rows to occupy many threads.
-PIECE_WORK = 2**19  # The least columns times operations that are worth a piece of their own.
+PIECE_WORK = 2**19  # Columns are split into pieces of at least this many operations for each row.
 
 # Nothing allocates, so reference counting (`_nrt`), which costs an atomic for each slice, can go.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 _apart = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
-_entry = numba.njit(nogil=True, cache=True, **_OPTIONS)
+
+
+def entry_point(function: Callable[..., None], **options: Any) -> Any:
+    """`function` compiled on first use, without the GIL, and cached on disk if any folder is writable."""
+    dispatcher = numba.njit(nogil=True, **options)(function)
+    with suppress(RuntimeError):
+        dispatcher.enable_caching()
+    return dispatcher
 
 
 @cache
@@ -35,7 +43,7 @@ def _sums() -> dict[str, Any]:
 
 @cache
 def compiled(kernel_name: str) -> dict[str, Any]:
-    """`average` and `pull` for one kernel. Each compiles on first use, and is then cached on disk."""
+    """`average` and `backward` for one kernel."""
     kernel = kernels.KERNELS[kernel_name]
     # Numba notices edits only to the file of the function that it caches.
     sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (kernels, plan, lanes))
@@ -43,7 +51,8 @@ def compiled(kernel_name: str) -> dict[str, Any]:
     profile, slope = rebind([kernel.log_profile, kernel.slope], _inlined, tag, xp=lanes).values()
     formulas = rebind([plan.least_squared_distance], _inlined, tag, xp=lanes)
     helpers = rebind(tiles.INLINED, _inlined, tag, log_profile=profile, slope=slope, **formulas, **_sums())
-    return rebind([tiles.average, tiles.pull], _entry, tag, slope=slope, **helpers, **_sums())
+    entry = partial(entry_point, **_OPTIONS)
+    return rebind([tiles.average, tiles.backward], entry, tag, slope=slope, **helpers, **_sums())
 
 
 def _group_codes(rows: Tensor, columns: Tensor) -> list[np.ndarray]:
@@ -99,32 +108,17 @@ def _run(name: str, visit: Pass, outputs: Sequence[np.ndarray], *constants: floa
     loop, lane_count = compiled(visit.kernel.name)[name], lanes.BYTES // dtype.itemsize
     # `four_sums` may address an anchor for any coordinate or feature, even where it uses none.
     tile = max(tiles.TILE, width, features) + 3
-
     pieces, tasks = len(outputs[0]), batch * -(-m // lane_count)
-
-    def run(scratch: tiles.Scratch, piece: int, start: int, stop: int) -> None:
-        part = columns if pieces == 1 else _piece(columns, piece, pieces)
-        results = (output[piece] for output in outputs)
-        loop(
-            start,
-            stop,
-            scratch,
-            rows,
-            part,
-            blocks,
-            scales,
-            expand,
-            codes[0] is not None,
-            *constants,
-            *results,
-        )
+    settings = blocks, scales, expand, codes[0] is not None, *constants
 
     def work(ranges: Iterator[tuple[int, int]]) -> None:
         buffers = _buffers(lane_count, dtype, width, features, 4, tile, tile)
         scratch = tiles.Scratch(*buffers, *_buffers(lane_count, np.float64, width + features + 8))
         for start, stop in ranges:
             for piece in range(start // tasks, -(-stop // tasks)):
-                run(scratch, piece, max(0, start - piece * tasks), min(tasks, stop - piece * tasks))
+                first, last = max(0, start - piece * tasks), min(tasks, stop - piece * tasks)
+                part = columns if pieces == 1 else _piece(columns, piece, pieces)
+                loop(first, last, scratch, rows, part, *settings, *(output[piece] for output in outputs))
 
     pairs = tasks * lane_count * n
     cost = pairs * (12 + width + features) * dtype.itemsize / (160 if tree is None else 1600)
@@ -158,11 +152,13 @@ def average(visit: Pass) -> tuple[Tensor, Tensor]:
     return (shares * means).sum(0).to(means.dtype), log_masses.logsumexp(0)
 
 
-def pull(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
+def backward(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
     points = visit.rows.points
     shape = _pieces(visit), *points.shape[:2]
     tails = points.shape[2:], (), (visit.columns.features.shape[2] * sum_features,)
     outputs = [points.new_empty(*shape, *tail) for tail in tails]
-    _run("pull", visit, [output.numpy() for output in outputs])
-    drift, stretch, sums = (output[0] if len(output) == 1 else output.sum(0) for output in outputs)
-    return drift, stretch, sums
+    _run("backward", visit, [output.numpy() for output in outputs])
+    grad_points, grad_bandwidth, sums = (
+        output[0] if len(output) == 1 else output.sum(0) for output in outputs
+    )
+    return grad_points, grad_bandwidth, sums

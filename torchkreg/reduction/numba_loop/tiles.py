@@ -81,7 +81,7 @@ def four_sums(kind: int, table: Any, first: int, vectors: Any, start: int, stop:
 def sum_across(kind: int, table: Any, vectors: Any, out: Any) -> None:
     """out[j] = the sum of terms over the entries of the tile's column j."""
     width, zero = table.shape[1], full(vectors, 0)
-    if width <= 4:  # So short a loop would cost more than its body.
+    if width <= 4:  # Unrolled, since the loop's overhead would exceed its arithmetic.
         a, b, c, d = load(vectors, 0), load(vectors, 1), load(vectors, 2), load(vectors, 3)
         for j in range(len(table)):
             total = add_term(kind, zero, spread(table, j, 0), a, zero)
@@ -285,7 +285,7 @@ def average(
                 mean[batch, first + lane, c] = totals[c, lane] / total if total != 0 else 0
 
 
-def pull(
+def backward(
     start: int,
     stop: int,
     scratch: Any,
@@ -295,18 +295,14 @@ def pull(
     scales: Any,
     expand: Any,
     grouped: bool,
-    drift: Any,
-    stretch: Any,
+    grad_points: Any,
+    grad_bandwidth: Any,
     sums: Any,
 ) -> None:
     lanes, width = scratch.logits.shape[1], rows.points.shape[2]
     logits, products, totals = scratch.logits, scratch.products, scratch.totals
-    blocks, stretch_row, weight_row, sums_row = (
-        -(-rows.points.shape[1] // lanes),
-        width + 3,
-        width + 4,
-        width + 5,
-    )
+    blocks = -(-rows.points.shape[1] // lanes)
+    bandwidth_row, weight_row, sums_row = width + 3, width + 4, width + 5
     for task in range(start, stop):
         batch, first = task // blocks, task % blocks * lanes
         if first >= rows.count[batch]:
@@ -325,7 +321,7 @@ def pull(
             features = columns.features[batch, begin:end]
             squared_distances(points, scalars, expand[batch], scratch)
             products_across(features, scratch.features, products)
-            tile_stretch = tile_weight = full(logits, 0)
+            tile_bandwidth = tile_weight = full(logits, 0)
             for j in range(end - begin):
                 s = load(logits, j) * scale
                 s = where(s > 1e30, 1e30, s)  # An overflow would turn a zero weight into NaN.
@@ -333,8 +329,8 @@ def pull(
                 weight = share * (load(products, j) * slope(s))
                 store(logits, j, share)
                 store(products, j, weight)
-                tile_stretch, tile_weight = tile_stretch + weight * s, tile_weight + weight
-            accumulate(totals, stretch_row, one, tile_stretch)
+                tile_bandwidth, tile_weight = tile_bandwidth + weight * s, tile_weight + weight
+            accumulate(totals, bandwidth_row, one, tile_bandwidth)
             accumulate(totals, weight_row, one, tile_weight)
             if expand[batch]:
                 products_down(points, 0, products, totals, one)
@@ -343,11 +339,11 @@ def pull(
             if sums.shape[2]:
                 products_down(features, 0, logits, totals[sums_row:], one)
         for lane in range(min(lanes, rows.count[batch] - first)):
-            stretch[batch, first + lane] = totals[stretch_row, lane]
+            grad_bandwidth[batch, first + lane] = totals[bandwidth_row, lane]
             for k in range(width):
                 total = totals[k, lane]
                 expanded = scratch.points[k, lane] * totals[weight_row, lane] - total
-                drift[batch, first + lane, k] = expanded if expand[batch] else total
+                grad_points[batch, first + lane, k] = expanded if expand[batch] else total
             for c in range(sums.shape[2]):
                 sums[batch, first + lane, c] = totals[sums_row + c, lane]
 

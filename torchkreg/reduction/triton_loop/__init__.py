@@ -64,13 +64,15 @@ def average(visit: Pass) -> tuple[Tensor, Tensor]:
     return mean, log_mass
 
 
-def pull(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """See `Loop.pull`."""
+def backward(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """See `Loop.backward`."""
     points = visit.rows.points
-    drift, stretch = points.new_empty(points.shape), points.new_empty(points.shape[:2])
+    grad_points, grad_bandwidth = points.new_empty(points.shape), points.new_empty(points.shape[:2])
     sums = points.new_empty(*points.shape[:2], visit.columns.features.shape[2] * sum_features)
     with torch.cuda.device_of(points):
         for part, expanded in _by_method(visit):
-            variant = variants.choose("pull", part, expanded, sum_features)
-            splits.merge_pull(variant, part, _run(variant, part, points.dtype), drift, stretch, sums)
-    return drift, stretch, sums
+            variant = variants.choose("backward", part, expanded, sum_features)
+            splits.merge_backward(
+                variant, part, _run(variant, part, points.dtype), grad_points, grad_bandwidth, sums
+            )
+    return grad_points, grad_bandwidth, sums

@@ -19,8 +19,8 @@ WARPS = 2**14  # Enough for several waves on the largest cards, so that the last
 MOST_SPLITS = 2048
 SPLIT_ENTRIES = 2**23  # The most that splitting may make the partial results hold.
 
-# A partial result starts with two lines of scalars: the first pair in `average`, the second in `pull`.
-MASS, PEAK, STRETCH, WEIGHT, SUMS = map(tl.constexpr, (0, 1, 0, 1, SCALARS))
+# A partial result starts with two lines of scalars: the first pair in `average`, the second in `backward`.
+MASS, PEAK, GRAD_BANDWIDTH, WEIGHT, SUMS = map(tl.constexpr, (0, 1, 0, 1, SCALARS))
 SPAN, STEP = tl.constexpr(32), tl.constexpr(16)  # rows and lines merged by one program
 SIZES = ["m", "lines", "programs", "most_splits", "width", "outputs", "first_output"]
 
@@ -99,7 +99,7 @@ def _merge_average(
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _merge_pull(
+def _merge_backward(
     results: tl.tensor,
     counts: tl.tensor,
     scales: tl.tensor,
@@ -115,12 +115,12 @@ def _merge_pull(
     ROWS: tl.constexpr,
     EXPANDED: tl.constexpr,
 ) -> None:
-    drift, stretch, sums = outs
+    grad_points, grad_bandwidth, sums = outs
     batch, row, live, line, parts = _locate(results, counts, (m, lines, programs, most_splits), ROWS)
     start, stride, splits = parts
     if splits == 0:
         return
-    total, weight = tl.zeros((SPAN, STEP), drift.dtype.element_ty), tl.zeros((SPAN, 1), tl.float32)
+    total, weight = tl.zeros((SPAN, STEP), grad_points.dtype.element_ty), tl.zeros((SPAN, 1), tl.float32)
     for split in tl.range(splits, loop_unroll_factor=4):
         total += tl.load(start + split * stride + line * ROWS, line < lines, other=0.0)
         if EXPANDED:
@@ -128,12 +128,12 @@ def _merge_pull(
     is_output = live & (line >= first_output) & (line < first_output + outputs)
     tl.store(sums + row * outputs + (line - first_output), total, is_output)
     scale = 1 / (BANDWIDTH * BANDWIDTH) if EXPANDED else tl.load(scales + batch)
-    tl.store(stretch + row + (line - STRETCH), total * scale, live & (line == STRETCH))
+    tl.store(grad_bandwidth + row + (line - GRAD_BANDWIDTH), total * scale, live & (line == GRAD_BANDWIDTH))
     coordinates, is_coordinate = row * width + (line - SUMS), live & (line >= SUMS) & (line < width + SUMS)
     if EXPANDED:
         rows = tl.load(points + coordinates, is_coordinate, other=0.0)
         total = rows * weight - total / magnification(tl.load(scales + batch))
-    tl.store(drift + coordinates, total, is_coordinate)
+    tl.store(grad_points + coordinates, total, is_coordinate)
 
 
 def _grid_and_sizes(visit: Pass, partial: Partial) -> tuple[tuple[int], tuple[int, ...]]:
@@ -157,19 +157,19 @@ def merge_average(variant: Variant, visit: Pass, partial: Partial, mean: Tensor,
     )
 
 
-def merge_pull(
-    variant: Variant, visit: Pass, partial: Partial, drift: Tensor, stretch: Tensor, sums: Tensor
+def merge_backward(
+    variant: Variant, visit: Pass, partial: Partial, grad_points: Tensor, grad_bandwidth: Tensor, sums: Tensor
 ) -> None:
     """Write the rows that take part, and leave the others as they are."""
     grid, sizes = _grid_and_sizes(visit, partial)
-    _merge_pull[grid](
+    _merge_backward[grid](
         partial.results,
         visit.rows.count,
         visit.scale,
         visit.rows.points.contiguous(),
-        (drift, stretch, sums),
+        (grad_points, grad_bandwidth, sums),
         *sizes,
-        drift.shape[2],
+        grad_points.shape[2],
         sums.shape[2],
         variant.first_sum,
         variant.tile.rows,

@@ -9,7 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
-from torchkreg.reduction.triton_loop.splits import MASS, PEAK, STRETCH, SUMS, WEIGHT, deal
+from torchkreg.reduction.triton_loop.splits import GRAD_BANDWIDTH, MASS, PEAK, SUMS, WEIGHT, deal
 from torchkreg.reduction.triton_loop.tables import BANDWIDTH, LEVEL, LOG2_E, NORM, OFFSET, POINTS
 
 INFINITY = tl.constexpr(float("inf"))
@@ -203,7 +203,7 @@ def average(
             tl.store(points.row_line(out, PEAK), peak)
 
 
-def pull(
+def backward(
     row_table: Any,
     column_table: Any,
     scales: Any,
@@ -215,9 +215,9 @@ def pull(
     programs: Any,
     most_splits: Any,
 ) -> None:
-    """The lines of `results` are Σ W · squared distance, Σ W, the drift, and Σ P · features.
+    """The lines of `results` are Σ W · squared distance, Σ W, Σ W (row − column), and Σ P · features.
 
-    Under the expansion, Σ W · column takes the drift's place. Otherwise Σ W is left out.
+    Under the expansion, the third is Σ W · column. Otherwise Σ W is left out.
     """
     batch, block, count, turn, out = locate(row_table[3], results, programs, most_splits)
     if count <= 0:
@@ -229,7 +229,12 @@ def pull(
     step, steps, walk = start_walk(rows, turn, tl.load(column_table[3] + batch), plan, leaves)
     while step < steps:
         step, begin, end = next_segment(step, walk, (rows, count, scale), levels, plan)
-        stretch, total, drift, sums = for_each_row(0), for_each_row(0), points.zeros(), features.zeros()
+        grad_bandwidth, total, grad_points, sums = (
+            for_each_row(0),
+            for_each_row(0),
+            points.zeros(),
+            features.zeros(),
+        )
         for index in tl.range(begin, end):
             columns, values, squared, s, logits = pairs(held, column_table, batch * tiles + index, scale)
             shares = exp(logits + offsets)
@@ -238,11 +243,11 @@ def pull(
             if not DOUBLE:  # The GPU's square root takes a subnormal for zero, and a slope may divide by it.
                 s = tl.where(s < 2e-38, 0.0, s)
             weights = shares * (features.across(row_features, held_features, values) * slope(s))
-            stretch += tl.sum(weights * squared, AXIS, keep_dims=True)
+            grad_bandwidth += tl.sum(weights * squared, AXIS, keep_dims=True)
             total += tl.sum(weights, AXIS, keep_dims=True)
-            drift = points.down(drift, weights, held[0], held[1], columns, out + SUMS * ROWS)
-        points.add_to(points.row_line(out, STRETCH), stretch)
-        points.flush(drift, out + SUMS * ROWS)
+            grad_points = points.down(grad_points, weights, held[0], held[1], columns, out + SUMS * ROWS)
+        points.add_to(points.row_line(out, GRAD_BANDWIDTH), grad_bandwidth)
+        points.flush(grad_points, out + SUMS * ROWS)
         if EXPANDED:
             points.add_to(points.row_line(out, WEIGHT), total)
         if SUM_FEATURES:

@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 class Variant:
     """Everything that a compiled loop is specialised to."""
 
-    name: str  # "average" or "pull"
+    name: str  # "average" or "backward"
     kernel: str
     double: bool
     grouped: bool
@@ -68,8 +68,8 @@ class Variant:
 
     @property
     def first_sum(self) -> int:
-        """In a result, where `pull` has the drift before the sums of features."""
-        return SCALARS + self.points.width * (self.name == "pull")
+        """In a result, where `backward` has the gradient to the points before the sums of features."""
+        return SCALARS + self.points.width * (self.name == "backward")
 
     @property
     def out_lines(self) -> int:
@@ -95,7 +95,7 @@ def _features(outputs: int, forward: bool, expanded: bool) -> Part:
 
 def _tile(points: Part, features: Part, forward: bool, double: bool, most_rows: int) -> Tile:
     if points.halves:
-        if features.step > 1:  # A second stage of both parts would not fit in `pull`.
+        if features.step > 1:  # A second stage of both parts would not fit in `backward`.
             return Tile(64, 32, 1024, 4, 2 if forward else 1)
         if features.width > 4 or (not forward and points.width > 64):
             return Tile(64, 32, 1024, 4, 2)
@@ -107,7 +107,7 @@ def _tile(points: Part, features: Part, forward: bool, double: bool, most_rows: 
     registers = lines * (1 if forward else 3) * (2 if double else 1)
     rows = 32 if registers > 36 else 64 if registers > 17 or double else 128
     columns = 16
-    if points.held and not forward:  # `pull` keeps each pair's differences until it has the pair's weight.
+    if points.held and not forward:  # `backward` holds a pair's differences until it has its weight.
         columns //= (2 if points.width > 6 else 1) * (2 if features.held else 1)
     return Tile(min(rows, most_rows), max(4, columns // (2 if double else 1)), 256, 1, 1)
 

@@ -88,7 +88,7 @@ class Case:
             return self.output.project(noisy, self.shape)
         tangent = self.space.proju(centre, normal(*batch, *self.shape))
         length = spread * (0.5 + torch.rand(batch, dtype=torch.float64)) / self.space.norm(centre, tangent)
-        return self.space.expmap(centre, tangent * self.space.kept(length, True))
+        return self.space.expmap(centre, tangent * self.space.unsqueezed(length))
 
     def _positive_part(self):
         if self.shape == (11,):

@@ -160,9 +160,69 @@ def test_means_far_outside_their_points(name, compiled, monkeypatch):
     weights = weights[weights.abs().sum(-1) < 10]
     best = frechet_mean(space, points, weights)
     inside = space.dist(best, points[0]) < 10  # Beyond, a ball's margin moves the result.
-    pull = torch.einsum("bn,bn...->b...", weights, space.logmap(best[:, None], points))
+    residual = torch.einsum("bn,bn...->b...", weights, space.logmap(best[:, None], points))
     assert charts or compiled  # Newton's steps need none.
-    assert space.norm(best, pull)[inside].max() < 1e-5
+    assert space.norm(best, residual)[inside].max() < 1e-5
+
+
+def mean_and_gradients(space, points, weights):
+    inputs = points.clone().requires_grad_(), weights.clone().requires_grad_()
+    mean = frechet_mean(space, *inputs)
+    return mean, *torch.autograd.grad(mean.sin().sum(), inputs)
+
+
+def assert_first_point_is_absent(space, points, first):
+    weights = torch.rand(3, len(points)).double()
+    padded = torch.cat([first[None], points]), torch.nn.functional.pad(weights, (1, 0))
+    mean, to_points, to_weights = mean_and_gradients(space, *padded)
+    close((mean, to_points[1:], to_weights[:, 1:]), mean_and_gradients(space, points, weights))
+    assert not to_points[0].any()
+    assert to_weights.isfinite().all()
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("filler", [math.nan, math.inf, 0.0, -9999.0, 1e300])
+def test_a_point_of_weight_zero_may_hold_anything(name, filler):
+    points = CASES[name].points(5)
+    assert_first_point_is_absent(CASES[name].space, points, torch.full_like(points[0], filler))
+
+
+@pytest.mark.parametrize("row", [[1, 1, 0], [1, 1, 1e-300]])
+def test_an_invalid_point_is_absent_only_from_the_means_that_omit_it(row):
+    points = CASES["sphere"].points(2, 3)
+    points[1, 2] = math.nan
+    weights = tensor([[1, 1, 1], row])
+    if row[2]:
+        with pytest.raises(ValueError, match=r"row 2 of batch \(1,\)"):
+            frechet_mean(geoopt.Sphere(), points, weights)
+    else:
+        close(frechet_mean(geoopt.Sphere(), points, weights)[1], frechet_mean(geoopt.Sphere(), points[1, :2]))
+        with pytest.raises(ValueError, match="row 2"):
+            frechet_mean(geoopt.Sphere(), points[1], weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "wild"),
+    [
+        ("spd", 1e-10, tensor([1e300, 1, 1]).diag()),
+        ("spd", 1, tensor([1e20, 1, 1e-20]).diag()),
+        ("spd", 1e30, tensor([1e-300] * 3).diag()),
+        ("lorentz", 1, tensor([1e30, 1e30, 0])),
+        ("ball", 1, tensor([0.7**-0.5 * (1 - 2e-16), 0])),
+    ],
+)
+def test_a_distant_point_of_weight_zero_changes_nothing(name, size, wild, path):
+    space, points = CASES[name].space, size * CASES[name].points(5)
+    weights = torch.rand(2, 6).double() * (torch.arange(6) > 0)
+    mean = frechet_mean(space, torch.cat([wild[None], points]), weights)
+    close(mean / size, frechet_mean(space, points, weights[:, 1:]) / size)
+    if size <= 1:
+        assert_first_point_is_absent(space, points, wild)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_warning_can_be_turned_off():
+    assert frechet_mean(manifolds.Torus(degrees=True), [0, 180], warn=False).abs() == 90
 
 
 def test_no_convergence_is_an_error():

@@ -12,6 +12,7 @@ from torchkreg.embeddings.checked import CheckedEmbedding
 from torchkreg.embeddings.vectors import unit
 from torchkreg.manifolds.linalg import identity_like, polar_with_ties, symmetric_part
 from torchkreg.manifolds.space import ROUNDING
+from torchkreg.manifolds.spd import is_definite
 
 _SHAPES, _SUBSPACES = manifolds.KendallShapes(), manifolds.Grassmann()
 _SPD = manifolds.SymmetricPositiveDefinite()
@@ -54,28 +55,31 @@ class LogEuclidean(_Square):
     The distance is ‖log A − log B‖, which a common scale, rotation or inversion leaves as it is.
     """
 
-    requirement = "Matrices must be symmetric and positive definite."
+    requirement = "It is singular to within rounding, or else not symmetric and positive definite."
+
+    def forward(self, x: Any) -> Tensor:
+        x = checks.as_tensor(x, "the input")
+        if x.dtype in (torch.float16, torch.bfloat16):  # `_outside` sees float32, which hides their rounding.
+            singular = ~is_definite(self._folded(x))
+            x = x * ~singular[(..., None) if self.flat else (..., None, None)]
+        return super().forward(x)
 
     def _map(self, x: Tensor) -> Tensor:
         return _SPD.embed(x)
 
     def _outside(self, x: Tensor) -> Tensor:
-        return _SPD.snap(x)[2]
+        return ~is_definite(x)
 
 
 class Cholesky(LogEuclidean):
     """Positive definite matrices (..., n, n) as their lower triangular factors (..., n(n+1)/2).
 
-    Unlike `LogEuclidean`, it gives small eigenvalues little say, and depends on the order of the variables.
+    Unlike `LogEuclidean`, it is insensitive to small eigenvalues, and depends on the order of the variables.
     """
 
     def _map(self, x: Tensor) -> Tensor:
         row, column = torch.tril_indices(x.shape[-1], x.shape[-1], device=x.device)
-        factor, failed = torch.linalg.cholesky_ex(symmetric_part(x.double()))
-        return factor[..., row, column].masked_fill(failed[..., None] != 0, torch.nan).to(x.dtype)
-
-    def _outside(self, x: Tensor) -> Tensor:
-        return (x - x.mT).abs().amax((-2, -1)) > 2 * ROUNDING * x.abs().amax((-2, -1))
+        return torch.linalg.cholesky_ex(symmetric_part(x.double()))[0][..., row, column].to(x.dtype)
 
 
 class Subspaces(CheckedEmbedding):

@@ -164,7 +164,7 @@ class Hyperbolic(CheckedEmbedding):
             else _BALL.requirement
         )
 
-    def _snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return (_HYPERBOLOID if self.lorentz else _BALL).snap(x.double() * math.sqrt(self.c))
 
     def _map(self, x: Tensor) -> Tensor:
@@ -173,7 +173,7 @@ class Hyperbolic(CheckedEmbedding):
         return (sinh * arc_ratio(-sinh.square().sum(-1, keepdim=True)) / math.sqrt(self.c)).to(x.dtype)
 
     def _outside(self, x: Tensor) -> Tensor:
-        return self._snap(x)[2]
+        return self._snap(x)[1]
 
     def _dimension(self, *shape: Any) -> int:
         if shape[0] <= self.lorentz:

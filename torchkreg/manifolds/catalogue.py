@@ -1,14 +1,10 @@
-"""From geoopt's classes to the corrected ones, and between manifolds and plain descriptions."""
+"""Between manifolds and plain descriptions."""
 
-import copy
-import math
-from collections.abc import Callable
 from typing import Any
 
 import geoopt
-import torch
-from torch import Tensor
 
+from torchkreg.manifolds.corrections import corrected
 from torchkreg.manifolds.euclidean import Euclidean
 from torchkreg.manifolds.foreign import Foreign
 from torchkreg.manifolds.grassmann import Grassmann
@@ -19,7 +15,6 @@ from torchkreg.manifolds.quaternions import Quaternions
 from torchkreg.manifolds.rotations import Rotations
 from torchkreg.manifolds.scaled import Scaled
 from torchkreg.manifolds.simplex import Simplex
-from torchkreg.manifolds.space import Space
 from torchkreg.manifolds.spd import SymmetricPositiveDefinite
 from torchkreg.manifolds.sphere import Sphere
 from torchkreg.manifolds.stereographic import PoincareBall, Stereographic
@@ -48,55 +43,6 @@ _SIMPLE: dict[str, Any] = {
 }
 
 
-def _number(constant: Tensor) -> float:
-    """The number that geoopt was given and stored, in float32, with an error in its last digits."""
-    if constant.numel() != 1:
-        raise ValueError(
-            f"a manifold's curvature or scale must be one number, got shape {tuple(constant.shape)}"
-        )
-    value = float(constant.detach())
-    short = float(f"{value:.5g}")
-    return short if math.isclose(value, short, rel_tol=4 * torch.finfo(constant.dtype).eps) else value
-
-
-def _sphere(manifold: Any) -> Sphere:
-    return Sphere(projector=None if manifold.projector is None else manifold.projector.tolist())
-
-
-# Exact classes only: a user's subclass may have another geometry.
-_CORRECTIONS: dict[type, Callable[[Any], Space]] = {
-    original: correct
-    for originals, correct in (
-        ([geoopt.Euclidean], lambda m: Euclidean(m.ndim)),
-        ([geoopt.Sphere, geoopt.SphereExact], _sphere),
-        ([geoopt.CanonicalStiefel], lambda m: CanonicalStiefel()),
-        ([geoopt.EuclideanStiefel, geoopt.EuclideanStiefelExact], lambda m: EuclideanStiefel()),
-        ([geoopt.SymmetricPositiveDefinite], lambda m: SymmetricPositiveDefinite(m.default_metric)),
-        ([geoopt.PoincareBall, geoopt.PoincareBallExact], lambda m: PoincareBall(_number(m.c))),
-        ([geoopt.Stereographic, geoopt.StereographicExact], lambda m: Stereographic(_number(m.k))),
-        ([geoopt.SphereProjection, geoopt.SphereProjectionExact], lambda m: Stereographic(_number(m.k))),
-        ([geoopt.Lorentz], lambda m: Lorentz(_number(m.k))),
-        ([geoopt.Scaled], lambda m: Scaled(m.base, _number(m.scale))),
-        (
-            [geoopt.ProductManifold, geoopt.StereographicProductManifold],
-            lambda m: ProductManifold(*zip(m.manifolds, m.shapes, strict=True)),
-        ),
-    )
-    for original in originals
-}
-
-
-def corrected(manifold: geoopt.Manifold) -> Space:
-    """A new manifold with the geometry of `manifold` and accurate maps. Its curvature and scale are fixed."""
-    if not isinstance(manifold, geoopt.Manifold):
-        raise TypeError(
-            f"expected an instance of a geoopt manifold, such as geoopt.Sphere(), got {manifold!r}"
-        )
-    if isinstance(manifold, Space):
-        return copy.deepcopy(manifold)
-    return _CORRECTIONS.get(type(manifold), Foreign)(manifold)
-
-
 def describe(manifold: geoopt.Manifold) -> dict[str, Any]:
     """`manifold` as plain values, which `torch.load(weights_only=True)` accepts and `rebuild` reads."""
     space = corrected(manifold)
@@ -115,10 +61,7 @@ def describe(manifold: geoopt.Manifold) -> dict[str, Any]:
             f"The classes that can are ProductManifold, Scaled, {', '.join(_SIMPLE)}."
         )
     if kind is geoopt.BirkhoffPolytope:
-        return {
-            "name": kind.__name__,
-            **{key: getattr(space.base, key) for key in ("max_iter", "tol", "eps")},
-        }
+        return {"name": kind.__name__} | {key: getattr(space.base, key) for key in ("max_iter", "tol", "eps")}
     return {"name": kind.__name__, **space.arguments()}
 
 

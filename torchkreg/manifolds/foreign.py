@@ -28,13 +28,12 @@ class Foreign(Space):
         """Whether the manifold implements `method`, which geoopt's base class leaves out."""
         return getattr(type(self.base), method) is not getattr(geoopt.Manifold, method)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        point, distance, _ = super().snap(x)
-        size = torch.linalg.vector_norm(self.embed(point.detach()), dim=-1)
-        return point, distance, ~(distance <= ROUNDING * size)
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        point = self.projx(x)
+        return point, ~(self.magnitude(point - x) <= ROUNDING * self.magnitude(point))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if not self.has_distance and not self.has("logmap"):
+        if self.means_agree:
             return self.total((x - y).square(), keepdim)
         # The square of a square root has a NaN gradient at 0, which must not reach the inputs.
         same = self.total(x != y, True) == 0
@@ -77,10 +76,10 @@ class Foreign(Space):
         return self.base.transp(x, y, v) if self.has("transp") else self.base.proju(y, v)
 
     def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
-        return self.base._check_shape(shape, name)
+        return self.base.check_point(torch.empty(shape, device="meta"), explain=True)
 
     def _check_point_on_manifold(self, x: Tensor, **tolerances: Any) -> tuple[bool, str | None]:
-        return self.base._check_point_on_manifold(x, **tolerances)
+        return self.base.check_point_on_manifold(x, explain=True, **tolerances)
 
     def _check_vector_on_tangent(self, x: Tensor, u: Tensor, **tolerances: Any) -> tuple[bool, str | None]:
-        return self.base._check_vector_on_tangent(x, u, **tolerances)
+        return self.base.check_vector_on_tangent(x, u, ok_point=True, explain=True, **tolerances)

@@ -71,10 +71,7 @@ class Grassmann(Submanifold):
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         chord = _aligned_chord(x, y)
         squared_chords = eigh(chord.mT @ chord)[0]
-        return self.kept((squared_chords * arc_ratio(squared_chords / 4).square()).sum(-1), keepdim)
+        return self.unsqueezed((squared_chords * arc_ratio(squared_chords / 4).square()).sum(-1), keepdim)
 
-    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
-        ok, reason = super()._check_shape(shape, name)
-        if ok and shape[-1] >= shape[-2]:
-            return False, f"a point of `{name}` must be a basis (n, k) with fewer columns than rows"
-        return ok, reason
+    def shape_fault(self, shape: Shape) -> str | None:
+        return super().shape_fault(shape) if shape[-1] < shape[-2] else "a basis (n, k) with k < n"

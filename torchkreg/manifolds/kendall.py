@@ -109,9 +109,11 @@ class KendallShapes(Submanifold):
         outermost = x.gather(-2, index.expand(*x.shape[:-2], 1, 2))
         return _turned(x, outermost[..., :1], -outermost[..., 1:]).to(dtype)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        collapsed = (x == x[..., :1, :]).flatten(-2).all(-1)
-        return preshape(x), collapsed.to(x.dtype), collapsed
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return preshape(x), (x == x[..., :1, :]).flatten(-2).all(-1)
+
+    def fault(self, x: Tensor) -> str:
+        return self.requirement
 
     def projx(self, x: Tensor) -> Tensor:
         return preshape(x)
@@ -135,10 +137,11 @@ class KendallShapes(Submanifold):
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         x, y = preshape(x), preshape(y)
-        return self.kept(squared_arc(x.flatten(-2), self.align(x, y).flatten(-2)), keepdim)
+        return self.unsqueezed(squared_arc(x.flatten(-2), self.align(x, y).flatten(-2)), keepdim)
 
-    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
-        ok, reason = super()._check_shape(shape, name)
-        if ok and not 2 <= shape[-1] < shape[-2]:
-            return False, f"a point of `{name}` must be (landmarks, dim) with landmarks > dim >= 2"
-        return ok, reason
+    def shape_fault(self, shape: Shape) -> str | None:
+        return (
+            super().shape_fault(shape)
+            if 2 <= shape[-1] < shape[-2]
+            else "(landmarks, dim) with landmarks > dim >= 2"
+        )

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torchkreg.core.tracing import without_autocast
+from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.manifolds.scalar import negligible, safe_sqrt
 
 # cuSOLVER's batched solver fails on some tens of thousands of matrices.
 CUDA_EIGH_CHUNK = 16384
+_GRADED = 1e-9  # Under this ratio of eigenvalues, a float64 `eigh` gives the least one less than 7 digits.
 
 
 def eigh(matrix: Tensor, chunk: int | None = None) -> tuple[Tensor, Tensor]:
@@ -155,9 +156,31 @@ def _sqrt_slopes(values: Tensor) -> Tensor:
     return 1 / (low + high)
 
 
+class _Logarithm(_Spectral):
+    def __init__(self) -> None:
+        super().__init__(torch.log, _log_slopes)
+
+    def factor(self, matrix: Tensor) -> tuple[Tensor, ...]:
+        """`eigh` errs by eps times the largest eigenvalue, which swamps variables in much smaller units.
+
+        Such matrices take the singular values of their Cholesky factor, largest variable first.
+        """
+        values, vectors = super().factor(matrix)
+        if not is_concrete() or not (graded := values[..., 0] < _GRADED * values[..., -1]).any():
+            return values, vectors
+        some = symmetric_part(matrix[graded])
+        order = identity_like(some)[some.diagonal(dim1=-2, dim2=-1).argsort(descending=True)]
+        root, failed = torch.linalg.cholesky_ex(order @ some @ order.mT)
+        left, singular, _ = torch.linalg.svd(root.nan_to_num(0.0, 0.0, 0.0))
+        values, vectors = values.clone(), vectors.clone()
+        values[graded] = singular.flip(-1).square().masked_fill(failed[:, None] != 0, torch.nan)
+        vectors[graded] = order.mT @ left.flip(-1)
+        return values, vectors
+
+
 def matrix_log(matrix: Tensor) -> Tensor:
     """The logarithm of symmetric positive definite matrices (..., n, n)."""
-    return _apply(_Spectral(torch.log, _log_slopes), matrix)[0]
+    return _apply(_Logarithm(), matrix)[0]
 
 
 def matrix_exp(matrix: Tensor) -> Tensor:
@@ -172,7 +195,7 @@ def matrix_sqrt(matrix: Tensor) -> Tensor:
 
 def matrix_log_derivative(matrix: Tensor, direction: Tensor) -> Tensor:
     """The derivative of `matrix_log` at `matrix` along `direction`, all (..., n, n)."""
-    return _Spectral(torch.log, _log_slopes).derivative(direction, *eigh(matrix))
+    return _Logarithm().derivative(direction, *_Logarithm().factor(matrix))
 
 
 def matrix_exp_derivative(matrix: Tensor, direction: Tensor) -> Tensor:
@@ -186,23 +209,23 @@ def matrix_function(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Ten
     def slopes(values: Tensor) -> Tensor:
         low, high = _pairs(values)
         # Close eigenvalues are pushed apart to the step that suits a central difference.
-        middle, step = (
-            (low + high) / 2,
-            ((high - low) / 2).clamp_min(torch.finfo(values.dtype).eps ** (1 / 3)),
-        )
+        middle = (low + high) / 2
+        step = ((high - low) / 2).clamp_min(torch.finfo(values.dtype).eps ** (1 / 3))
         return (function(middle + step) - function(middle - step)) / (2 * step)
 
     return _apply(_Spectral(function, slopes), matrix)[0]
 
 
-def _piecewise_linear(kept: Callable[[Tensor], Tensor], slope: float, otherwise: Tensor | float) -> _Spectral:
-    """Kept eigenvalues stay (`slope` 1) or become 1 (`slope` 0); the others become `otherwise`."""
+def _piecewise_linear(
+    selected: Callable[[Tensor], Tensor], slope: float, otherwise: Tensor | float
+) -> _Spectral:
+    """Selected eigenvalues stay (`slope` 1) or become 1 (`slope` 0); the others become `otherwise`."""
 
     def function(values: Tensor) -> Tensor:
-        return torch.where(kept(values), values if slope else torch.ones_like(values), otherwise)
+        return torch.where(selected(values), values if slope else torch.ones_like(values), otherwise)
 
     def slopes(values: Tensor) -> Tensor:
-        keep, image = kept(values), function(values)
+        keep, image = selected(values), function(values)
         gap = values[..., :, None] - values[..., None, :]
         noise = negligible(values) * values.abs().amax(-1)[..., None, None]
         across = (keep[..., :, None] != keep[..., None, :]) & (gap.abs() > noise)
@@ -226,10 +249,10 @@ def leading_part(matrix: Tensor, rank: int, *, projector: bool) -> tuple[Tensor,
     size = matrix.shape[-1]
     leading = torch.arange(size, device=matrix.device) >= size - rank
 
-    def kept(values: Tensor) -> Tensor:
+    def selected(values: Tensor) -> Tensor:
         return leading.expand(values.shape) if projector else leading & (values > 0)
 
-    part, values = _apply(_piecewise_linear(kept, 0.0 if projector else 1.0, 0.0), matrix)
+    part, values = _apply(_piecewise_linear(selected, 0.0 if projector else 1.0, 0.0), matrix)
     if rank == size:
         return part, torch.zeros_like(values[..., 0], dtype=torch.bool)
     last, following = values[..., -rank], values[..., -rank - 1]

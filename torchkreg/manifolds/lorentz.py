@@ -42,11 +42,10 @@ class Lorentz(Space, geoopt.Lorentz):
         point = self._lift(wide[..., 1:] / squared_norm.clamp_min(LEAST_SQUARED_NORM).sqrt())
         return point.to(flat.dtype), squared_norm[..., 0] <= 0
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         point = self.projx(x)
-        distance = (point - x)[..., 0].detach().abs()
-        # Far out the hyperboloid hugs the light cone, so only a few digits of x₀ can be spared.
-        return point, distance, distance > ROUNDING * self.k.sqrt() + 1e-3 * point[..., 0]
+        # Far out the hyperboloid nears the light cone, so x₀ must be right to more digits.
+        return point, (point - x)[..., 0].abs() > ROUNDING * self.k.sqrt() + 1e-3 * point[..., 0]
 
     def projx(self, x: Tensor) -> Tensor:
         return self._lift(x[..., 1:])
@@ -58,7 +57,7 @@ class Lorentz(Space, geoopt.Lorentz):
         # Recomputing x₀ in float64 saves the digits that the Minkowski product cancels.
         chord = self._squared_chord(self.projx(x.double()), self.projx(y.double())).clamp_min(0)
         squared = chord * arc_ratio(-chord / (4 * self.k)).square()
-        return self.kept(squared[..., 0], keepdim).to(torch.result_type(x, y))
+        return self.unsqueezed(squared[..., 0], keepdim).to(torch.result_type(x, y))
 
     def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
         return self.inner(x, u, keepdim=keepdim).clamp_min(0).sqrt()
@@ -83,11 +82,8 @@ class Lorentz(Space, geoopt.Lorentz):
     def transp_follow_expmap(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return self.transp(x, self.expmap(x, u), v)
 
-    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
-        ok, reason = super()._check_shape(shape, name)
-        if ok and shape[-1] < 2:
-            return False, f"a point of `{name}` must have at least two coordinates"
-        return ok, reason
+    def shape_fault(self, shape: Shape) -> str | None:
+        return None if shape[-1] >= 2 else "a vector of at least two coordinates"
 
     def _check_point_on_manifold(
         self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5

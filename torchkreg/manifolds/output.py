@@ -9,35 +9,36 @@ from torch import Tensor, nn
 
 from torchkreg.core import checks
 from torchkreg.core.tracing import is_concrete, without_autocast
-from torchkreg.manifolds.catalogue import corrected
+from torchkreg.manifolds.corrections import corrected
 from torchkreg.manifolds.euclidean import Euclidean
 from torchkreg.manifolds.space import Space, warn_not_unique
 from torchkreg.manifolds.torus import Torus
 
 
-def checked(space: Space, points: Any, name: str) -> Tensor:
-    """`points` (..., *point_shape) moved onto `space`, or a ValueError if rounding cannot explain the gap."""
+def shaped(space: Space, points: Any, name: str) -> Tensor:
+    """`points` as a floating tensor (..., *point_shape), or a ValueError."""
     points = checks.as_tensor(points, name)
-    points = points if points.is_floating_point() else points.to(checks.precision(points))
-    fits, reason = (
-        space._check_shape(tuple(points.shape), name)
-        if points.ndim >= space.ndim
-        else (False, f"one point has {space.ndim} dimensions")
-    )
+    fits, reason = False, f"one point has {space.ndim} dimensions"
+    if points.ndim >= space.ndim:
+        fits, reason = space.check_point(points, explain=True)
     if not fits:
         raise ValueError(
             f"{name} has shape {tuple(points.shape)}, which does not fit the {space!r}: {reason}"
         )
+    return points if points.is_floating_point() else points.to(checks.precision(points))
+
+
+def checked(space: Space, points: Any, name: str) -> Tensor:
+    """`points` (..., *point_shape) moved onto `space`, or a ValueError if rounding cannot explain the gap."""
+    points = shaped(space, points, name)
     if not is_concrete():
         return space.snap(points)[0]
     checks.require_finite(points, name, points.ndim - space.ndim)
     with without_autocast(points.device):
-        snapped, distance, off = space.snap(points)
-    if off.any():
-        raise ValueError(
-            f"{name}: {checks.first_row(off, off.ndim)} is not on the {space!r}, at a distance of "
-            f"{float(distance[off][0]):.3g} from it. {space.requirement}".strip()
-        )
+        snapped, off = space.snap(points)
+        if off.any():
+            row, fault = checks.first_row(off, off.ndim), space.fault(points.detach()[off][0])
+            raise ValueError(f"{name}: {row} is not on the {space!r}. {fault}".strip())
     return snapped
 
 
@@ -87,7 +88,7 @@ class OutputSpace(nn.Module):
             points, tied = self.manifold.nearest(flat.nan_to_num(0.0, 0.0, 0.0), tuple(point_shape))
         if warn:
             warn_not_unique(tied & (poison[..., 0] == 0), self.manifold)
-        return points + self.manifold.kept(poison[..., 0], True)
+        return points + self.manifold.unsqueezed(poison[..., 0])
 
     def squared_distance(self, a: Tensor, b: Tensor) -> Tensor:
         """The squared geodesic distance (...) between points (..., *point_shape), which broadcast."""

@@ -48,4 +48,4 @@ class Quaternions(Submanifold):
         return arc_velocity(x, _beside(x, y))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self.kept(4 * squared_arc(x, _beside(x, y)), keepdim)
+        return self.unsqueezed(4 * squared_arc(x, _beside(x, y)), keepdim)

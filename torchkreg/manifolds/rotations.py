@@ -90,12 +90,10 @@ class Rotations(Submanifold):
         chord = x - y
         if self.n <= 3:  # There is a single angle.
             half_sine = self.total(chord.square()) / 8
-            return self.kept(4 * half_sine * arc_ratio(half_sine).square(), keepdim)
+            return self.unsqueezed(4 * half_sine * arc_ratio(half_sine).square(), keepdim)
         half_sines = eigh(chord.mT @ chord)[0] / 4
-        return self.kept(2 * (half_sines * arc_ratio(half_sines).square()).sum(-1), keepdim)
+        return self.unsqueezed(2 * (half_sines * arc_ratio(half_sines).square()).sum(-1), keepdim)
 
-    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
-        ok, reason = super()._check_shape(shape, name)
-        if not ok and self.n == 3 and tuple(shape[-1:]) == (4,):
-            reason = f"{reason}; for quaternions use torchkreg.manifolds.Quaternions()"
-        return ok, reason
+    def shape_fault(self, shape: Shape) -> str | None:
+        wanted, quaternions = super().shape_fault(shape), self.n == 3 and shape[-1] == 4
+        return f"{wanted}; for quaternions use torchkreg.manifolds.Quaternions()" if quaternions else wanted

@@ -6,6 +6,7 @@ import geoopt
 import torch
 from torch import Tensor
 
+from torchkreg.manifolds.corrections import CORRECTIONS, as_given, corrected
 from torchkreg.manifolds.space import Shape, Space
 
 
@@ -16,15 +17,13 @@ class Scaled(Space, geoopt.Scaled):
     """
 
     def __init__(self, manifold: geoopt.Manifold, scale: float | Tensor = 1.0) -> None:
-        from torchkreg.manifolds.catalogue import corrected  # The catalogue lists this class.
-
         geoopt.Manifold.__init__(self)
         if not scale > 0:
             raise ValueError(f"scale must be positive, got {scale}")
         self.base = corrected(manifold)
         self.register_buffer("_scale", torch.tensor(float(scale), dtype=torch.float64))
         self.register_buffer("_log_scale", None)
-        self.requirement, self.means_agree = self.base.requirement, self.base.means_agree
+        self.means_agree = self.base.means_agree
 
     def __getattr__(self, name: str) -> Any:
         # geoopt forwards to the base, whose other maps would ignore the scale.
@@ -39,8 +38,11 @@ class Scaled(Space, geoopt.Scaled):
     def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
         return self.base.nearest(flat / self.scale, point_shape)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.base.snap(x)
+
+    def fault(self, x: Tensor) -> str:
+        return self.base.fault(x)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         squared = self.base.dist2(x, y, keepdim=keepdim)
@@ -57,3 +59,6 @@ class Scaled(Space, geoopt.Scaled):
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self.base.retr_transp(x, u / self.scale, v)
+
+
+CORRECTIONS[geoopt.Scaled] = lambda m: Scaled(m.base, as_given(m.scale))

@@ -42,10 +42,15 @@ class Simplex(Submanifold):
     def _from_log_ratios(self, flat: Tensor) -> Tensor:
         return (self.whole * flat.softmax(-1)).clamp_min(torch.finfo(flat.dtype).tiny)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = x.detach()
-        distance = (parts.sum(-1) - self.whole).abs() + (-parts).clamp_min(0).sum(-1)
-        return self.projx(x), distance, (distance > ROUNDING * self.whole) | (parts <= 0).any(-1)
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.projx(x), ((x.sum(-1) - self.whole).abs() > ROUNDING * self.whole) | (x <= 0).any(-1)
+
+    def fault(self, x: Tensor) -> str:
+        distance = (x.sum() - self.whole).abs() + (-x).clamp_min(0).sum()
+        where = (
+            "on its edge" if distance <= ROUNDING * self.whole else f"at a distance of {distance:.3g} from it"
+        )
+        return f"It lies {where}. {self.requirement}"
 
     def projx(self, x: Tensor) -> Tensor:
         x = torch.where(x > 0, x, torch.finfo(x.dtype).eps * self.whole)

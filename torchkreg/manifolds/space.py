@@ -58,11 +58,21 @@ class Space(geoopt.Manifold):
         """The points nearest to coordinates (..., E), and where (...) they are not unique."""
         return self.projx(flat.unflatten(-1, point_shape)), self.no_ties(flat)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Finite `x` moved onto the manifold, how far (...) that is, and where (...) it is too far."""
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Finite `x` moved onto the manifold, and where (...) rounding cannot explain the move."""
         point = self.projx(x)
-        distance = torch.linalg.vector_norm((point - x).detach().flatten(-self.ndim), dim=-1)
-        return point, distance, ~(distance <= ROUNDING)
+        return point, ~(self.magnitude(point - x) <= ROUNDING)
+
+    def fault(self, x: Tensor) -> str:
+        """What is wrong with one point that `snap` refuses."""
+        return (
+            f"It lies at a distance of {self.magnitude(self.snap(x)[0] - x):.3g} from it. {self.requirement}"
+        )
+
+    def shape_fault(self, shape: Shape) -> str | None:
+        """What a point must be, if a `shape` with enough dimensions does not fit."""
+        fits = all(size in (None, got) for size, got in zip(self.sizes[::-1], shape[::-1], strict=False))
+        return None if fits else f"of shape ({', '.join(str(size or 'any') for size in self.sizes)})"
 
     def start(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
         """Where the search for a Fréchet mean begins, and where (...) that mean is not unique."""
@@ -76,8 +86,8 @@ class Space(geoopt.Manifold):
         """A float64 mean as a valid point in `dtype`: the representative that `nearest` would return."""
         return x.to(dtype)
 
-    def pull(self, x: Tensor, y: Tensor) -> Tensor:
-        """The tangent vector at `x` down the gradient of `dist2(x, y)`, as long as the step to a near `y`."""
+    def descent(self, x: Tensor, y: Tensor) -> Tensor:
+        """The steepest descent direction of `dist2(x, y)` at `x`, scaled to match `logmap` for a near `y`."""
         return self.logmap(x, y)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
@@ -88,7 +98,11 @@ class Space(geoopt.Manifold):
         """The sum over the dimensions of one point."""
         return entries.sum(tuple(range(-self.ndim, 0)), keepdim=keepdim)
 
-    def kept(self, value: Tensor, keepdim: bool) -> Tensor:
+    def magnitude(self, x: Tensor) -> Tensor:
+        """The Euclidean norm (...) of each point's entries, without a gradient."""
+        return torch.linalg.vector_norm(x.detach().flatten(-self.ndim), dim=-1)
+
+    def unsqueezed(self, value: Tensor, keepdim: bool = True) -> Tensor:
         """One number for each point, with the point's dimensions restored as ones if `keepdim`."""
         return value[(..., *(None,) * self.ndim)] if keepdim else value
 
@@ -102,11 +116,8 @@ class Space(geoopt.Manifold):
 
     def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
         ok, reason = super()._check_shape(shape, name)
-        if ok and any(
-            size not in (None, got) for size, got in zip(self.sizes[::-1], shape[::-1], strict=False)
-        ):
-            wanted = ", ".join("any" if size is None else str(size) for size in self.sizes)
-            return False, f"a point of `{name}` must have shape ({wanted})"
+        if ok and (wanted := self.shape_fault(shape)):
+            return False, f"a point must be {wanted}"
         return ok, reason
 
 

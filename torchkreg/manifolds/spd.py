@@ -7,6 +7,7 @@ import torch
 from geoopt.manifolds.symmetric_positive_definite import SPDMetric
 from torch import Tensor
 
+from torchkreg.core.checks import precision
 from torchkreg.manifolds.linalg import (
     clip_eigenvalues,
     eigh,
@@ -17,11 +18,13 @@ from torchkreg.manifolds.linalg import (
     matrix_log_derivative,
     matrix_sqrt,
     pack_symmetric,
-    skew_part,
     symmetric_part,
     unpack_symmetric,
 )
 from torchkreg.manifolds.space import ROUNDING, Shape, Space
+
+# A sum of T terms, added in order, errs by about eps · √T / 5. This allows for covariances of 25,000 samples.
+_SUMMATION = 32
 
 
 def whitened(factor: Tensor, y: Tensor) -> Tensor:
@@ -35,8 +38,20 @@ def coloured(factor: Tensor, y: Tensor) -> Tensor:
     return symmetric_part(factor @ y @ factor.mT)
 
 
-def _largest_entry(x: Tensor) -> Tensor:
-    return x.detach().abs().amax((-2, -1)).clamp_min(torch.finfo(x.dtype).tiny)
+def is_definite(x: Tensor, margin: float = 1) -> Tensor:
+    """Where (...) matrices are symmetric, with every eigenvalue above `margin` times their rounding error.
+
+    Entries are rounded in proportion to their variables' units, so this is judged on the correlation matrix.
+    """
+    scales = x.detach().diagonal(dim1=-2, dim2=-1).double().abs().rsqrt().nan_to_num(1.0, 1.0)
+    unitless = (x.detach() * scales[..., :, None]).mul_(scales[..., None, :])
+    asymmetry = unitless - unitless.mT
+    # Errors of a relative size move an eigenvalue by at most that share of the Frobenius norm. The entries
+    # were summed, in float32 at least, and then rounded to their dtype.
+    error = _SUMMATION * torch.finfo(precision(x)).eps + torch.finfo(x.dtype).eps / 2
+    noise = error * torch.linalg.matrix_norm(unitless).clamp_min(1)
+    unitless.sub_(asymmetry, alpha=0.5).diagonal(dim1=-2, dim2=-1).sub_(margin * noise[..., None])
+    return (torch.linalg.cholesky_ex(unitless)[1] == 0) & (asymmetry.amax((-2, -1)) <= 2 * ROUNDING)
 
 
 def _usable(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,17 +93,18 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
         margin = x.shape[-1] * torch.finfo(dtype).eps / 2
         return (x + margin * x * identity_like(x)).to(dtype)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        point, size = symmetric_part(x), _largest_entry(x).double()
-        asymmetry = torch.linalg.matrix_norm(skew_part(x.detach().double()))
-        values = eigh(point.detach().double())[0]
-        distance = torch.hypot(asymmetry, torch.linalg.vector_norm(values.clamp_max(0), dim=-1))
-        singular = values[..., 0] <= torch.finfo(torch.float64).eps * values[..., -1]
-        return point, distance.to(x.dtype), singular | (asymmetry > ROUNDING * size)
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return symmetric_part(x), ~is_definite(x)
+
+    def fault(self, x: Tensor) -> str:
+        if is_definite(x, margin=-1):
+            return f"It is singular, to within the rounding of {x.dtype}. {self.requirement}"
+        distance = self.magnitude(x.double() - self.projx(x.double()))
+        return f"It lies at a distance of {distance:.3g} from it. {self.requirement}"
 
     def projx(self, x: Tensor) -> Tensor:
-        floor = 4 * x.shape[-1] * torch.finfo(x.dtype).eps * _largest_entry(x)
-        return clip_eigenvalues(x, floor[..., None])
+        largest = x.detach().abs().amax((-2, -1)).clamp_min(torch.finfo(x.dtype).tiny)
+        return clip_eigenvalues(x, 4 * x.shape[-1] * torch.finfo(x.dtype).eps * largest[..., None])
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         dtype, x, y = torch.result_type(x, y), x.double(), y.double()
@@ -102,7 +118,8 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
             # log cosh(l / 2), without cancellation near 0.
             terms = torch.log1p(2 * torch.sinh(logs / 4).square()) if self.metric == "SM" else logs.square()
             squared = terms.sum(-1)
-        return self.kept(squared.masked_fill(lost_x | lost_y | squared.isnan(), torch.inf), keepdim).to(dtype)
+        squared = squared.masked_fill(lost_x | lost_y | squared.isnan(), torch.inf)
+        return self.unsqueezed(squared, keepdim).to(dtype)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, keepdim: bool = False) -> Tensor:
         if self.metric == "LEM":
@@ -137,7 +154,7 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
         factor = torch.linalg.cholesky(symmetric_part(x))
         return coloured(factor, matrix_log(whitened(factor, y)))
 
-    def pull(self, x: Tensor, y: Tensor) -> Tensor:
+    def descent(self, x: Tensor, y: Tensor) -> Tensor:
         if self.metric != "SM":
             return self.logmap(x, y)
         return symmetric_part(2 * x @ torch.linalg.inv(x + y) @ (y - x))
@@ -148,19 +165,13 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
         factor = torch.linalg.cholesky(symmetric_part(x))
         return coloured(factor @ matrix_sqrt(whitened(factor, y)), whitened(factor, v))
 
-    def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
-        ok, reason = super()._check_shape(shape, name)
-        if ok and shape[-1] != shape[-2]:
-            return False, f"a point of `{name}` must be a square matrix"
-        return ok, reason
+    def shape_fault(self, shape: Shape) -> str | None:
+        return None if shape[-1] == shape[-2] else "a square matrix"
 
     def _check_point_on_manifold(
         self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> tuple[bool, str | None]:
-        if not x.isfinite().all():
-            return False, "`x` is not finite"
-        relative = x.double() / _largest_entry(x)[..., None, None]
-        ok = torch.allclose(relative, relative.mT, atol=atol, rtol=rtol) and bool(
-            (eigh(relative)[0] > 0).all()
+        ok = bool(
+            (is_definite(x, margin=0) & (self.magnitude(x - x.mT) <= (atol + rtol) * self.magnitude(x))).all()
         )
         return ok, None if ok else "`x` is not symmetric with positive eigenvalues"

@@ -79,7 +79,7 @@ class Sphere(Space, geoopt.Sphere):
         return self._normalise(x, 0.0)[0]
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self.kept(squared_arc(x, y), keepdim)
+        return self.unsqueezed(squared_arc(x, y), keepdim)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         return follow_arc(x, u)

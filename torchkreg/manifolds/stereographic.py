@@ -75,11 +75,10 @@ class Stereographic(Space, geoopt.Stereographic):
     def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self.projx(x.to(dtype))
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         reach = self._reach(x.double())
         point = torch.where(reach < 1, x, x * ((1 - _MARGIN_FLOAT64) / reach.clamp_min(1)).to(x.dtype))
-        distance = torch.linalg.vector_norm((x - x / reach.clamp_min(1)).detach(), dim=-1)
-        return point, distance.to(x.dtype), reach[..., 0] > 1 + _ROUNDING
+        return point, reach[..., 0] > 1 + _ROUNDING
 
     def projx(self, x: Tensor) -> Tensor:
         limit = 1 - (_MARGIN_FLOAT64 if x.dtype == torch.float64 else _MARGIN_FLOAT32)
@@ -94,7 +93,7 @@ class Stereographic(Space, geoopt.Stereographic):
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         chord = self._squared_chord(x.double(), y.double())
         squared = chord * arc_ratio(self.k * chord / 4).square()
-        return self.kept(squared[..., 0], keepdim).to(torch.result_type(x, y))
+        return self.unsqueezed(squared[..., 0], keepdim).to(torch.result_type(x, y))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         half_sine = self.k * self._squared_chord(x, y) / 4

@@ -36,8 +36,8 @@ class Torus(Submanifold):
         tied = cosine.abs() + sine.abs() <= negligible(flat)
         return torch.atan2(sine, torch.where(tied, 1, cosine)) * (self.period / math.tau), tied.any(-1)
 
-    def snap(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.projx(x), torch.zeros_like(x[..., 0]), self.no_ties(x)
+    def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.projx(x), self.no_ties(x)
 
     def projx(self, x: Tensor) -> Tensor:
         return x - self.period * torch.round(x.detach() / self.period)

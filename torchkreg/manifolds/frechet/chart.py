@@ -32,11 +32,11 @@ class Chart:
         """`field`, seen in the coordinates."""
 
         def in_chart(pair: Tensor, rows: Tensor) -> Slope:
-            x, pull_back = torch.func.vjp(self.leave, pair)[:2]
+            x, vjp = torch.func.vjp(self.leave, pair)[:2]
             found = field(x.detach(), rows)
-            pull = self.space.egrad2rgrad(pair[:, 0], pull_back(lowered(self.space, x, found.pull))[0][:, 1])
-            pull = torch.stack([torch.zeros_like(pull), pull], 1)
-            return Slope(found.energy, pull, pull)
+            descent = self.space.egrad2rgrad(pair[:, 0], vjp(lowered(self.space, x, found.descent))[0][:, 1])
+            descent = torch.stack([torch.zeros_like(descent), descent], 1)
+            return Slope(found.energy, descent, descent)
 
         return in_chart
 
@@ -49,5 +49,5 @@ class Chart:
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return v
 
-    def kept(self, value: Tensor, keepdim: bool) -> Tensor:
-        return self.space.kept(value, keepdim)[..., None]
+    def unsqueezed(self, value: Tensor, keepdim: bool = True) -> Tensor:
+        return self.space.unsqueezed(value, keepdim)[..., None]

@@ -32,10 +32,10 @@ def is_worth_compiling(space: Space, point_shape: Shape, pairs: int) -> bool:
     return is_affine_invariant(space) and point_shape[-1] == 3 and pairs >= LEAST_SPD_PAIRS
 
 
-def _solve(hessian: Tensor, pull: Tensor, curvature: Callable[[Tensor], Tensor]) -> Tensor:
-    """curvature(hessian)⁻¹ pull, for matrices (b, d, d) and vectors (b, d)."""
+def _solve(hessian: Tensor, descent: Tensor, curvature: Callable[[Tensor], Tensor]) -> Tensor:
+    """curvature(hessian)⁻¹ descent, for matrices (b, d, d) and vectors (b, d)."""
     values, vectors = torch.linalg.eigh(hessian.nan_to_num(0.0, 0.0, 0.0))
-    scaled = (pull[:, None] @ vectors) / curvature(values).clamp_min(_LEAST_CURVATURE)[:, None]
+    scaled = (descent[:, None] @ vectors) / curvature(values).clamp_min(_LEAST_CURVATURE)[:, None]
     return (scaled @ vectors.mT)[:, 0]
 
 
@@ -72,10 +72,10 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
         return out[:, :width] + out[:, :width].tril(-1).mT, out[:, width], out[:, width + 1]
 
     def on_sphere(x: Tensor, rows: Tensor) -> Slope:
-        second, pull, scalars = moments(x[:, None], rows)
-        pull, energy = space.proju(x, pull), scalars[:, 0] * (2.0 if projective else 0.5)
+        second, descent, scalars = moments(x[:, None], rows)
+        descent, energy = space.proju(x, descent), scalars[:, 0] * (2.0 if projective else 0.5)
         hessian = second + scalars[:, 1, None, None] * identity_like(x)
-        slope = Slope(energy, pull, space.proju(x, _solve(hessian, pull, torch.abs)))
+        slope = Slope(energy, descent, space.proju(x, _solve(hessian, descent, torch.abs)))
         for row in energy.isnan().nonzero():  # These met an antipode.
             shares = weights[rows[row]] / sums[rows[row], None]
             for whole, part in zip(slope, slope_by_maps(space, x[row], points, shares), strict=True):
@@ -83,10 +83,10 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
         return slope
 
     def in_ball(x: Tensor, rows: Tensor) -> Slope:
-        second, pull, scalars = moments(x[:, None] / radius, rows)
-        step = _solve(second + scalars[:, 1, None, None] * identity_like(x), pull, torch.abs)
+        second, descent, scalars = moments(x[:, None] / radius, rows)
+        step = _solve(second + scalars[:, 1, None, None] * identity_like(x), descent, torch.abs)
         unit = radius * (1 - (x / radius).square().sum(-1, keepdim=True)) / 2  # The frame's, in coordinates.
-        return Slope(scalars[:, 0] * radius**2 / 2, unit * pull, unit * step)
+        return Slope(scalars[:, 0] * radius**2 / 2, unit * descent, unit * step)
 
     if spherical or ball:
         return on_sphere if spherical else in_ball
@@ -96,11 +96,11 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
 
     def on_spd(x: Tensor, rows: Tensor) -> Slope:
         factor = torch.linalg.cholesky(x)
-        second, pull, _ = moments(pack_symmetric(whitened(factor[:, None], basis)).mT, rows)
+        second, descent, _ = moments(pack_symmetric(whitened(factor[:, None], basis)).mT, rows)
         # The Hessian is the mean of (ad/2) coth(ad/2) over the logarithms; this takes the mean of ad² first.
         squared_brackets = (second.flatten(1) @ bracket_products).unflatten(1, (6, 6))
-        step = _solve(squared_brackets, pull, _hyperbolic_curvature)
+        step = _solve(squared_brackets, descent, _hyperbolic_curvature)
         energy = second.diagonal(dim1=1, dim2=2).sum(-1) / 2
-        return Slope(energy, *(coloured(factor, unpack_symmetric(vector, 3)) for vector in (pull, step)))
+        return Slope(energy, *(coloured(factor, unpack_symmetric(vector, 3)) for vector in (descent, step)))
 
     return on_spd

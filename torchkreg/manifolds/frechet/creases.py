@@ -35,16 +35,16 @@ def follow_creases(
     result, residuals = x.clone(), torch.zeros_like(mass)
     places, length = torch.arange(len(x), device=x.device), 0.1 / mass
     # The first slot of the bundle always belongs to x itself.
-    sites, energies, pulls = (
+    sites, energies, descents = (
         value[:, None].repeat_interleave(_BUNDLE, 1) for value in (x, *field(x, rows)[:2])
     )
     for _ in range(passes):
         x, noise = sites[:, 0], 1e-14 * mass * (1 + energies[:, 0].abs())
         # How far each plane misses the objective at x. The objective is not convex, so distance counts too.
         way = space.logmap(sites, x[:, None])
-        misses = (energies[:, :1] - energies + space.inner(sites, pulls, way)).abs() - noise[:, None]
+        misses = (energies[:, :1] - energies + space.inner(sites, descents, way)).abs() - noise[:, None]
         misses = torch.maximum(misses, 0.1 * space.inner(sites, way)).nan_to_num(1e3)
-        moved = space.transp(sites, x[:, None], pulls).nan_to_num(0.0, 0.0, 0.0)
+        moved = space.transp(sites, x[:, None], descents).nan_to_num(0.0, 0.0, 0.0)
         gram = space.inner(x[:, None, None], moved[:, :, None], moved[:, None])
         shares = _best_mixture(gram / mass[:, None, None] ** 2, misses / (length * mass**2)[:, None])
         direction = space.proju(x, torch.einsum("bk,bk...->b...", shares, moved))
@@ -54,11 +54,11 @@ def follow_creases(
         if len(going) == 0:
             break
         promise = length * squared_speed + miss
-        state = places, rows, mass, length, sites, energies, pulls, shares, direction, promise, noise
-        places, rows, mass, length, sites, energies, pulls, shares, direction, promise, noise = (
+        state = places, rows, mass, length, sites, energies, descents, shares, direction, promise, noise
+        places, rows, mass, length, sites, energies, descents, shares, direction, promise, noise = (
             value[going] for value in state
         )
-        trial = space.advance(sites[:, 0], space.kept(length, True) * direction)
+        trial = space.advance(sites[:, 0], space.unsqueezed(length) * direction)
         found = field(trial, rows)
         gain = energies[:, 0] - found.energy
         accepted = gain >= 0.1 * promise - noise
@@ -69,9 +69,9 @@ def follow_creases(
         order = torch.where(age <= dropped, age - 1, age)
         order[:, 0], order[:, 1] = torch.where(accepted, _BUNDLE, 0), torch.where(accepted, 0, _BUNDLE)
         every = torch.arange(len(rows), device=x.device)[:, None]
-        sites, energies, pulls = (
+        sites, energies, descents = (
             torch.cat([bundle, new[:, None]], 1)[every, order]
-            for bundle, new in ((sites, trial), (energies, found.energy), (pulls, found.pull))
+            for bundle, new in ((sites, trial), (energies, found.energy), (descents, found.descent))
         )
         change = torch.where(gain >= 0.5 * promise, 2, torch.where(accepted, 1, 0.85))
         length = (length * change).clamp(1e-3 / mass, 100 / mass)

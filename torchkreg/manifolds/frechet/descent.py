@@ -68,24 +68,24 @@ def _secant_steps(
 
     result, residuals = x.clone(), torch.zeros_like(mass)
     places = torch.arange(len(x), device=x.device)
-    energy, pull, step = field(x, rows)
+    energy, descent, step = field(x, rows)
     length, reach = torch.ones_like(mass), torch.ones_like(mass)
     for done in range(1, max(passes, 1) + 1):
-        residual, speed = norm(x, pull) / mass, norm(x, step)
+        residual, speed = norm(x, descent) / mass, norm(x, step)
         result[places], residuals[places] = x, residual
         going = ((residual > tolerance) & (length * speed > 1e-4 * tolerance)).nonzero()[:, 0]
         if len(going) == 0 or done >= passes:
             break
-        places, rows, x, energy, pull, step, speed, length, reach, mass = (
-            value[going] for value in (places, rows, x, energy, pull, step, speed, length, reach, mass)
+        places, rows, x, energy, descent, step, speed, length, reach, mass = (
+            value[going] for value in (places, rows, x, energy, descent, step, speed, length, reach, mass)
         )
         length = torch.minimum(length, reach / speed)
-        trial = space.advance(x, space.kept(length, True) * step)
+        trial = space.advance(x, space.unsqueezed(length) * step)
         found = field(trial, rows)
 
         before, after = (
-            space.inner(x, pull, step),
-            space.inner(trial, found.pull, space.transp(x, trial, step)),
+            space.inner(x, descent, step),
+            space.inner(trial, found.descent, space.transp(x, trial, step)),
         )
         gain = energy - found.energy
         # Near the minimum the gain drowns in rounding, and the slope along the step decides.
@@ -95,7 +95,7 @@ def _secant_steps(
 
         reach = torch.where(accepted, (2 * length * speed).clamp_min(1), reach)
         length = length * torch.where(accepted, secant.clamp(max=100), secant.clamp(0.05, 0.5))
-        take = space.kept(accepted, True)
+        take = space.unsqueezed(accepted)
         x, energy = torch.where(take, trial, x), torch.where(accepted, found.energy, energy)
-        pull, step = torch.where(take, found.pull, pull), torch.where(take, found.step, step)
+        descent, step = torch.where(take, found.descent, descent), torch.where(take, found.step, step)
     return result, residuals

@@ -18,22 +18,22 @@ ANTIPODAL = 1e-4
 def pruned(points: Tensor, weights: Tensor, cut: float) -> tuple[Tensor, Tensor]:
     """Points (1 or b, n, ...) and weights (b, n), without columns of size below `cut` if that halves them."""
     sizes = weights.abs()
-    kept = int((sizes > cut).sum(-1).max())
-    if 2 * kept > weights.shape[-1]:
+    selected = int((sizes > cut).sum(-1).max())
+    if 2 * selected > weights.shape[-1]:
         return points, weights
-    columns = sizes.topk(max(kept, 1), sorted=False).indices
+    columns = sizes.topk(max(selected, 1), sorted=False).indices
     sets = torch.arange(len(points), device=points.device)[:, None]
     return points[sets, columns], weights.gather(-1, columns)
 
 
 def slope_by_maps(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Slope:
     """The slope at `x` (b, ...) from the space's own maps."""
-    pulls = space.pull(x[:, None], points)
+    descents = space.descent(x[:, None], points)
     stein = isinstance(space, SymmetricPositiveDefinite) and space.metric == "SM"
-    # Near its minimum Stein's divergence is an eighth of the squared length of the pull.
-    squared = 8 * space.dist2(x[:, None], points) if stein else space.inner(x[:, None], pulls)
-    pull = space.proju(x, torch.einsum("bn,bn...->b...", weights, pulls))
-    return Slope((weights * squared).sum(-1) / 2, pull, pull)
+    # Near its minimum Stein's divergence is an eighth of the squared length of its descent direction.
+    squared = 8 * space.dist2(x[:, None], points) if stein else space.inner(x[:, None], descents)
+    descent = space.proju(x, torch.einsum("bn,bn...->b...", weights, descents))
+    return Slope((weights * squared).sum(-1) / 2, descent, descent)
 
 
 def slope_on_sphere(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Slope:
@@ -45,8 +45,8 @@ def slope_on_sphere(space: Space, x: Tensor, points: Tensor, weights: Tensor) ->
     elif cosines.min() < ANTIPODAL - 1 and (cosines + 1 <= ANTIPODAL * weights.abs()).any():
         return slope_by_maps(space, x, points, weights)
     angles = cosines.clamp_(max=1 - 1e-16).acos_()
-    pull = space.proju(x, torch.einsum("bn,bnd->bd", signed * angles / angles.sin(), points))
-    return Slope((weights * angles.square_()).sum(-1) * (factor / 2), pull, pull)
+    descent = space.proju(x, torch.einsum("bn,bnd->bd", signed * angles / angles.sin(), points))
+    return Slope((weights * angles.square_()).sum(-1) * (factor / 2), descent, descent)
 
 
 def slope_on_spd(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Slope:
@@ -55,8 +55,8 @@ def slope_on_spd(space: Space, x: Tensor, points: Tensor, weights: Tensor) -> Sl
     values, vectors = eigh(whitened(factor[:, None], points))
     logs = values.log()
     weighted = weights[..., None] * logs
-    pull = coloured(factor, torch.einsum("bnik,bnjk->bij", vectors * weighted[..., None, :], vectors))
-    return Slope((weighted * logs).sum((-2, -1)) / 2, pull, pull)
+    descent = coloured(factor, torch.einsum("bnik,bnjk->bij", vectors * weighted[..., None, :], vectors))
+    return Slope((weighted * logs).sum((-2, -1)) / 2, descent, descent)
 
 
 def is_affine_invariant(space: Space) -> bool:
@@ -73,13 +73,8 @@ def torch_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, cut
     by_coordinate = points.is_cpu and points.ndim == 3 and not is_spherical(space)
     if by_coordinate:  # Sums over a short last dimension are many times as fast in this layout.
         points = points.mT.contiguous()
-    slope = (
-        slope_on_sphere
-        if is_spherical(space)
-        else slope_on_spd
-        if is_affine_invariant(space)
-        else slope_by_maps
-    )
+    general = slope_on_spd if is_affine_invariant(space) else slope_by_maps
+    slope = slope_on_sphere if is_spherical(space) else general
 
     def field(x: Tensor, rows: Tensor) -> Slope:
         own = points if len(points) == 1 else points[rows]

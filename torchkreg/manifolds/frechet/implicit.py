@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torchkreg.core import checks
 from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.krylov import Iteration
 from torchkreg.manifolds.frechet.batch import Batch
 from torchkreg.manifolds.frechet.chart import lowered
 from torchkreg.manifolds.frechet.compiled_fields import compiled_field, is_worth_compiling
@@ -38,19 +40,16 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
     pairs = _COMPILED_BLOCK_PAIRS if compiled else BLOCK_ENTRIES // per_pair
     means, residuals = batch.points.new_empty(batch.size, *point_shape), batch.points.new_empty(batch.size)
     ties = torch.empty_like(residuals, dtype=torch.bool)
-    embedded = space.embed(batch.points)
+    embedded = space.embed(batch.points).nan_to_num(0.0, 0.0, 0.0)  # Those of weight 0 may overflow.
     for rows, points, weights in batch.blocks(pairs):
         sums = weights.sum(-1).double()
-        mass = torch.linalg.vector_norm(weights, 1, dim=-1) / sums
         start, ties[rows] = space.start(
             _average(embedded[batch.point_index(rows)], weights, sums), point_shape
         )
-        field = (compiled_field if compiled else torch_field)(
-            space, points, weights, sums, _cut(stopping, batch.count)
-        )
-        anchors = partial(_heaviest, points, weights)
-        try:
-            means[rows], residuals[rows] = descend(space, field, start, anchors, mass, stopping)
+        search = partial(_search, space, weights, sums, start, stopping, compiled)
+        try:  # The compiled loops never read a point of weight 0.
+            found = search(points) if compiled else _despite_overflow(search, points, weights, start)
+            means[rows], residuals[rows] = found
         except torch.linalg.LinAlgError as error:
             raise ConvergenceError(
                 f"The Fréchet mean on the {space!r} is too near singular for float64. Use the extrinsic mean."
@@ -63,6 +62,35 @@ def _solve(space: Space, batch: Batch, stopping: Stopping) -> tuple[Tensor, Tens
             f"with max_iterations={stopping.max_iterations}. Raise either, or use the extrinsic mean."
         )
     return means, ties
+
+
+def _search(
+    space: Space,
+    weights: Tensor,
+    sums: Tensor,
+    start: Tensor,
+    stopping: Stopping,
+    compiled: bool,
+    points: Tensor,
+) -> tuple[Tensor, Tensor]:
+    cut, mass = _cut(stopping, weights.shape[-1]), torch.linalg.vector_norm(weights, 1, dim=-1) / sums
+    field = (compiled_field if compiled else torch_field)(space, points, weights, sums, cut)
+    return descend(space, field, start, partial(_heaviest, points, weights), mass, stopping)
+
+
+def _despite_overflow(
+    compute: Callable[[Tensor], tuple[Tensor, Tensor]], points: Tensor, weights: Tensor, x: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`compute(points)` for a block. A distant point of weight 0 can overflow, and 0 · ∞ is NaN.
+
+    Each row then gets its own copy of the points, with its `x` in place of those of weight 0.
+    """
+    with suppress(torch.linalg.LinAlgError):
+        results = compute(points)
+        if math.isfinite(sum(result.sum() for result in results)) or weights.all():
+            return results
+    absent = (weights == 0).view(*weights.shape, *[1] * (points.ndim - 2))
+    return compute(torch.where(absent, x[:, None], points))
 
 
 def _heaviest(points: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
@@ -81,44 +109,45 @@ def _conjugate_gradients(
     space: Space, x: Tensor, hessian: Callable[[Tensor], Tensor], target: Tensor, stopping: Stopping
 ) -> Tensor:
     """The tangent vectors v at `x` (b, ...) with hessian(v) = target."""
-    solution, residual, direction = torch.zeros_like(target), target, target
-    squared = initial = space.inner(x, target)
-    for iteration in range(stopping.max_iterations):
-        limit = stopping.tolerance if iteration < x[0].numel() else stopping.eased
-        going = squared > limit**2 * initial
+    iteration = Iteration(target, lambda u, v: space.unsqueezed(space.inner(x, u, None if v is u else v)))
+    initial = iteration.squared
+    going = torch.ones_like(initial, dtype=torch.bool)
+
+    def is_flat(direction: Tensor, curvature: Tensor) -> Tensor:
+        """A mean that is not unique has no derivative along its flat direction."""
+        return curvature.abs() <= 1e-9 * iteration.inner(direction, direction)
+
+    for done in range(stopping.max_iterations):
+        limit = stopping.tolerance if done < x[0].numel() else stopping.eased
+        going = going & (iteration.squared > limit**2 * initial)
         if not going.any():
-            return solution
-        image = hessian(direction)
-        curvature = space.inner(x, direction, image)
-        # A mean that is not unique has no derivative along its flat direction.
-        going = going & (curvature.abs() > 1e-9 * space.inner(x, direction))
-        length = space.kept(torch.where(going, squared / curvature, 0), True)
-        solution, residual = solution + length * direction, space.proju(x, residual - length * image)
-        squared, previous = torch.where(going, space.inner(x, residual), 0), squared
-        direction = residual + space.kept(torch.where(going, squared / previous, 0), True) * direction
-    worst = float((squared / initial).nan_to_num(0).max().sqrt())
+            return iteration.solution
+        going = iteration.step(hessian, going, partial(space.proju, x), is_flat)
+    worst = float((iteration.squared / initial).where(going, 0).max().sqrt())
     raise ConvergenceError(f"The gradient of the Fréchet mean did not converge: its residual is {worst:.3g}.")
 
 
 def _block_gradients(
-    space: Space, x: Tensor, points: Tensor, weights: Tensor, gradient: Tensor, stopping: Stopping
+    space: Space, x: Tensor, weights: Tensor, gradient: Tensor, stopping: Stopping, points: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The mean keeps Σ w logₓ p at 0, so it moves by the inverse Hessian times the change of that sum."""
 
-    def total_pull(x: Tensor, points: Tensor, shares: Tensor) -> Tensor:
-        return torch.einsum("bn,bn...->b...", shares, space.pull(x[:, None], points))
+    def total_descent(x: Tensor, points: Tensor, shares: Tensor) -> Tensor:
+        return torch.einsum("bn,bn...->b...", shares, space.descent(x[:, None], points))
 
     sums = weights.sum(-1, keepdim=True).double()
     shares = weights / sums
     near = pruned(points, shares, _cut(stopping, shares.shape[-1]))
-    through_mean = torch.func.vjp(lambda x: total_pull(x, *near), x)[1]
+    through_mean = torch.func.vjp(lambda x: total_descent(x, *near), x)[1]
+    # `lowered` is linear and symmetric, so its vjp repeats it without recording a graph each time.
+    lower = torch.func.vjp(partial(lowered, space, x), torch.zeros_like(x))[1]
 
     def hessian(v: Tensor) -> Tensor:
-        return -space.egrad2rgrad(x, through_mean(lowered(space, x, v))[0])
+        return -space.egrad2rgrad(x, through_mean(lower(v)[0])[0])
 
     adjoint = _conjugate_gradients(space, x, hessian, space.egrad2rgrad(x, gradient), stopping)
-    through_inputs = torch.func.vjp(lambda *inputs: total_pull(x, *inputs), points, shares)[1]
-    to_points, to_shares = through_inputs(lowered(space, x, adjoint))
+    through_inputs = torch.func.vjp(lambda *inputs: total_descent(x, *inputs), points, shares)[1]
+    to_points, to_shares = through_inputs(lower(adjoint)[0])
     return to_points, to_shares / sums
 
 
@@ -143,9 +172,10 @@ class _IteratedMean(torch.autograd.Function):
         point_shape = batch.points.shape[2:]
         means, gradient = means.reshape(-1, *point_shape), gradient.reshape(-1, *point_shape)
         to_points, to_weights = torch.zeros_like(batch.points), torch.zeros_like(batch.weights)
-        for rows, *block in batch.blocks(BLOCK_ENTRIES // (4 * math.prod(point_shape))):
-            parts = _block_gradients(ctx.space, means[rows], block[0], block[1], gradient[rows], ctx.stopping)
-            to_points.index_add_(0, batch.point_index(rows), parts[0])
+        for rows, own, shares in batch.blocks(BLOCK_ENTRIES // (4 * math.prod(point_shape))):
+            compute = partial(_block_gradients, ctx.space, means[rows], shares, gradient[rows], ctx.stopping)
+            parts = _despite_overflow(compute, own, shares, means[rows])
+            to_points.index_add_(0, batch.point_index(rows), parts[0].sum_to_size(own.shape))
             to_weights.index_add_(0, batch.weight_rows[rows], parts[1].to(weights.dtype))
         return None, to_points.reshape(points.shape), to_weights.reshape(weights.shape), None
 

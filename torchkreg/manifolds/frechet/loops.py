@@ -15,7 +15,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from torchkreg.reduction.numba_loop import lanes
+from torchkreg.reduction.numba_loop import entry_point, lanes
 
 SPHERE, PROJECTIVE, BALL, SPD = range(4)
 
@@ -93,11 +93,8 @@ def _ball_logs(
     for line in range(width):
         here, there = spread(x, 0, line), load(points, line * _VECTORS + vector)
         store(logs, line, there - here)
-        chord, room, own_room = (
-            chord + (there - here) * (there - here),
-            room - there * there,
-            own_room - here * here,
-        )
+        chord = chord + (there - here) * (there - here)
+        room, own_room = room - there * there, own_room - here * here
     z = where(own_room > 0, chord / (room * own_room), math.nan)  # sinh²(θ/2)
     sinh, cosh = sqrt(z), sqrt(1 + z)
     series = 1 - z * (1 / 6 - z * (3 / 40 - z * (5 / 112 - z * (35 / 1152))))
@@ -152,7 +149,7 @@ def _spd_logs(points: NDArray, vector: int, whitening: NDArray, logs: NDArray) -
     xx, yy, zz = load(logs, 0) * diagonal, load(logs, 3) * diagonal, load(logs, 5) * diagonal
     xy, xz, yz = load(logs, 1) * off, load(logs, 2) * off, load(logs, 4) * off
     low, middle, high = _eigenvalues(xx, xy, xz, yy, yz, zz)
-    # Parting equal nodes costs an error of the gap squared.
+    # Equal eigenvalues are moved apart, which changes the result by the square of the gap.
     low = where(low < middle * (1 - 1e-7), low, middle * (1 - 1e-7))
     high = where(high > middle * (1 + 1e-7), high, middle * (1 + 1e-7))
     linear = log(low / middle) / (low - middle)
@@ -178,10 +175,10 @@ def _add_moments(logs: NDArray, width: int, weight: Vector, moment_weight: Vecto
 
 
 @_compiled
-def _list_kept(weights: NDArray, cut: float, kept: NDArray) -> int:
+def _select(weights: NDArray, cut: float, selected: NDArray) -> int:
     found = np.uint64(0)
     for column in range(len(weights)):
-        kept[found] = column
+        selected[found] = column
         found += np.uint64(abs(weights[column]) > cut)
     return int(np.int64(found))
 
@@ -200,14 +197,14 @@ def _sum_row(
     width: int,
     columns: NDArray,
     weights: NDArray,
-    kept: NDArray,
+    selected: NDArray,
     frame: NDArray,
     antipodal: float,
     scratch: tuple[NDArray, NDArray, NDArray],
 ) -> None:
     points, logs, totals = scratch
-    for start in range(0, len(kept), _VECTORS * _LANES):
-        chosen = kept[start : start + _VECTORS * _LANES]
+    for start in range(0, len(selected), _VECTORS * _LANES):
+        chosen = selected[start : start + _VECTORS * _LANES]
         # Spare lanes repeat a real point, with no weight.
         _gather(weights, chosen, points[width], 0.0)
         for line in range(width):
@@ -232,11 +229,10 @@ def _sum_row(
 
 @cache
 def compile_sum_moments(geometry: int, width: int) -> Callable[..., None]:
-    """The loop over rows, unrolled for `width` coordinates. It compiles on first use, into a disk cache."""
+    """The loop over rows, unrolled for `width` coordinates."""
     # Numba notices edits only to this file, but it keys the cache on what a function closes over.
     lanes_version = hashlib.sha256(inspect.getsource(lanes).encode()).hexdigest()
 
-    @numba.njit(nogil=True, cache=True, error_model="numpy")
     def sum_moments(
         columns: NDArray,
         weights: NDArray,
@@ -253,14 +249,16 @@ def compile_sum_moments(geometry: int, width: int) -> Callable[..., None]:
         of `rows` (b,). Weights no larger than `cut` times their row's sum are skipped.
         """
         _ = lanes_version
-        kept, totals = np.empty(weights.shape[1], np.uint32), np.empty((out.shape[1], _LANES))
+        selected, totals = np.empty(weights.shape[1], np.uint32), np.empty((out.shape[1], _LANES))
         scratch = np.empty((width + 1, _VECTORS * _LANES)), np.empty((width, _LANES)), totals
         for index, row in enumerate(rows):
             totals.fill(0.0)
-            found = _list_kept(weights[row], cut * sums[row], kept)
+            found = _select(weights[row], cut * sums[row], selected)
             antipodal = margin / sums[row]
-            _sum_row(geometry, width, columns, weights[row], kept[:found], frames[index], antipodal, scratch)
+            _sum_row(
+                geometry, width, columns, weights[row], selected[:found], frames[index], antipodal, scratch
+            )
             for line in range(len(totals)):
                 out[index, line] = totals[line].sum()
 
-    return sum_moments
+    return entry_point(sum_moments, error_model="numpy")

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from torchkreg.core import checks
 from torchkreg.core.tracing import without_autocast
-from torchkreg.manifolds.catalogue import corrected
+from torchkreg.manifolds.corrections import corrected
 from torchkreg.manifolds.frechet.circle import circle_mean
 from torchkreg.manifolds.frechet.descent import Stopping
 from torchkreg.manifolds.frechet.implicit import iterated_mean
 from torchkreg.manifolds.lorentz import Lorentz
-from torchkreg.manifolds.output import checked
-from torchkreg.manifolds.product import ProductManifold, flatten_after
+from torchkreg.manifolds.output import checked, shaped
+from torchkreg.manifolds.product import ProductManifold, joined_with_flags
 from torchkreg.manifolds.quaternions import Quaternions
 from torchkreg.manifolds.rotations import Rotations, matrix_to_quaternion, quaternion_to_matrix
 from torchkreg.manifolds.scaled import Scaled
@@ -32,6 +32,7 @@ def frechet_mean(
     *,
     tolerance: float | None = None,
     max_iterations: int = 1000,
+    warn: bool = True,
 ) -> Tensor:
     """The point x (..., *point_shape) that minimises Σ wᵢ d²(x, pᵢ), differentiable once in both inputs.
 
@@ -40,9 +41,11 @@ def frechet_mean(
         points: (..., n, *point_shape). Angles and scalars may also be (n,).
         weights: (..., n), equal by default. Leading dimensions broadcast against those of `points`, so
             (m, n) gives m means of the same points. Weights may be negative, with a positive sum.
+            A point whose weight is 0 in every mean is absent, whatever it holds.
         tolerance: the largest residual ‖Σ wᵢ logₓ pᵢ‖ / Σ |wᵢ|. The default is 1e-10 for float64 and 1e-7
             otherwise, eased to 1e-6 for rows that rounding keeps from getting there.
         max_iterations: the most passes over a row's points.
+        warn: whether to give a `NotUniqueWarning` where several points are equally good.
 
     Raises:
         ValueError: a point is off the manifold, or a row of weights has no positive, finite sum.
@@ -53,19 +56,21 @@ def frechet_mean(
     """
     if torch.compiler.is_compiling():  # As a decorator, this would load the compiler on import.
         eager = torch.compiler.disable(frechet_mean)
-        return eager(manifold, points, weights, tolerance=tolerance, max_iterations=max_iterations)
-    if any(t.key().name == "Vmap" for t in torch._C._functorch.get_interpreter_stack() or ()):
+        return eager(manifold, points, weights, tolerance=tolerance, max_iterations=max_iterations, warn=warn)
+    if any(t.key().name == "Vmap" for t in torch._C._functorch.get_interpreter_stack() or ()):  # noqa: SLF001
         raise RuntimeError("frechet_mean cannot run under vmap; give it leading batch dimensions instead")
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"tolerance must be positive, got {tolerance}")
     points = checks.as_tensor(points, "points")
     space = manifold if isinstance(manifold, Space) else corrected(manifold).to(points.device)
     scalars = points.ndim == 1 and space.check_point(points[:, None])
-    points = checked(space, points[:, None] if scalars else points, "points")
+    points = shaped(space, points[:, None] if scalars else points, "points")
     weights = _checked_weights(weights, points, space.ndim)
     with without_autocast(points.device):
+        points, weights = _on_manifold(space, points, weights)
         mean, tied = _mean(space, points, weights, Stopping.choose(tolerance, max_iterations, points.dtype))
-    warn_not_unique(tied, space)
+    if warn:
+        warn_not_unique(tied, space)
     return mean[..., 0] if scalars else mean
 
 
@@ -89,6 +94,19 @@ def _checked_weights(weights: Any, points: Tensor, point_ndim: int) -> Tensor:
         row, total = checks.first_row(unusable, unusable.ndim), float(sums[unusable][0])
         raise ValueError(f"weights must have a positive, finite sum, but {row} sums to {total:.3g}")
     return weights
+
+
+def _on_manifold(space: Space, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Checked points and their weights. An invalid point that no mean uses is replaced by a valid one."""
+    snapped, off = space.snap(points.nan_to_num(0.0, 0.0, 0.0))
+    invalid = off | space.total(0 * points.detach() + 0 * snapped.detach()).isnan()
+    if not invalid.any():
+        return snapped, weights
+    used = torch.broadcast_tensors(weights != 0, invalid)[0].sum_to_size(invalid.shape) > 0
+    absent, valid = invalid & ~used, points.detach()[~invalid]
+    if len(valid):
+        points = torch.where(space.unsqueezed(absent), valid[0], points)
+    return checked(space, points, "points"), torch.where(absent, 0, weights)
 
 
 def _mean(space: Space, points: Tensor, weights: Tensor, stopping: Stopping) -> tuple[Tensor, Tensor]:
@@ -117,9 +135,9 @@ def _mean(space: Space, points: Tensor, weights: Tensor, stopping: Stopping) -> 
         mean = quaternion_to_matrix(mean)
     elif isinstance(space, Stereographic) and space.k > 0:
         # On the sphere itself, no step can run into the chart's pole.
-        stretch = torch.cat([wide.new_ones(1), space.k.sqrt().to(wide).expand(wide.shape[-1])])
-        mean, tied = _mean(Sphere(), space.embed(wide) * stretch, weights, stopping)
-        mean = space.nearest(mean / stretch, wide.shape[-1:])[0]
+        scales = torch.cat([wide.new_ones(1), space.k.sqrt().to(wide).expand(wide.shape[-1])])
+        mean, tied = _mean(Sphere(), space.embed(wide) * scales, weights, stopping)
+        mean = space.nearest(mean / scales, wide.shape[-1:])[0]
     elif isinstance(space, Lorentz):
         # Far from the origin, the ball's coordinates lose half as many digits as the hyperboloid's.
         ball, radius = PoincareBall(1 / space.k).to(wide.device), space.k.sqrt()
@@ -134,12 +152,9 @@ def _mean(space: Space, points: Tensor, weights: Tensor, stopping: Stopping) -> 
 def _product_mean(
     space: ProductManifold, points: Tensor, weights: Tensor, stopping: Stopping
 ) -> tuple[Tensor, Tensor]:
-    batch_ndim = max(points.ndim - 2, weights.ndim - 1)
-    means, ties = [], []
+    means = []
     for factor, part in space.factors(points):
         copies = part.ndim - (points.ndim - 1) - factor.ndim
         listed = part.movedim(points.ndim - 2, -factor.ndim - 1)
-        mean, tied = _mean(factor, listed, weights.unflatten(-1, (*[1] * copies, -1)), stopping)
-        means.append(flatten_after(mean, batch_ndim))
-        ties.append(flatten_after(tied, batch_ndim))
-    return torch.cat(means, -1), torch.cat(ties, -1).any(-1)
+        means.append(_mean(factor, listed, weights.unflatten(-1, (*[1] * copies, -1)), stopping))
+    return joined_with_flags(means, max(points.ndim - 2, weights.ndim - 1))

@@ -10,8 +10,8 @@ class Slope(NamedTuple):
     """The objective at x, for weights that sum to 1."""
 
     energy: Tensor  # ½ Σ w d²(x, p), of shape (b,)
-    pull: Tensor  # minus its gradient, Σ w logₓ p
-    step: Tensor  # the pull, times an estimate of the inverse Hessian if there is one
+    descent: Tensor  # minus its gradient, Σ w logₓ p
+    step: Tensor  # the descent, times an estimate of the inverse Hessian if there is one
 
 
 #: The slope at points (b, *point_shape) of a block's rows (b,).

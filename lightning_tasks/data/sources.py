@@ -1,18 +1,21 @@
 """Read rows from tensors, datasets, named arrays and files."""
 
 import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import length_hint
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from lightning_tasks.data import examples
+from lightning_tasks.data import absent, csv_columns, datasets, examples
 from lightning_tasks.data.csv_file import CsvFile, Dialect
 from lightning_tasks.data.rows import Rows, labels, numbers
 from torchkreg.core import checks
@@ -57,8 +60,7 @@ def read(source: Any, role: str, columns: Columns, dialect: Dialect, workers: in
     if isinstance(source, TensorDataset):
         source = source.tensors
     if isinstance(source, Dataset):
-        rows = _from_parts(_stacked(source, workers, name), role, columns.classify, name)
-        return rows if isinstance(source, IterableDataset) else replace(rows, dataset=source)
+        return _from_dataset(source, role, columns.classify, workers, name)
     if isinstance(source, DataLoader):
         raise TypeError(f"{role} takes a dataset, not a DataLoader: pass its `dataset`")
     is_parts = isinstance(source, tuple) or (isinstance(source, list) and role != "predict")
@@ -67,11 +69,12 @@ def read(source: Any, role: str, columns: Columns, dialect: Dialect, workers: in
 
 def text_columns(source: Any, names: list[str], inputs: list[str], dialect: Dialect) -> list[list[str]]:
     """The columns `names` of a source for prediction, as the text that it holds."""
-    table: Mapping[str, Any]
     if is_file(source) and Path(source).suffix.lower() != ".npz":
-        table = CsvFile(Path(source), [*names, *inputs], 1, dialect).read([], names, verbatim=True)
-    else:
-        table = _named(source, "predict", Columns(names, [], None, None, False), dialect)[0]
+        file = CsvFile(Path(source), [*names, *inputs], 1, dialect)
+        places = [file.place(name) for name in names]
+        rows = ([cells[place].strip(" ") for place in places] for _, cells in file.rows())
+        return [list(column) for column in zip(*rows, strict=True)]
+    table = _named(source, "predict", Columns(names, [], None, None, False), dialect)[0]
     return [[str(cell) for cell in np.asarray(table[name]).tolist()] for name in names]
 
 
@@ -95,12 +98,12 @@ def _named(source: Any, role: str, columns: Columns, dialect: Dialect) -> tuple[
         with np.load(path, allow_pickle=False) as arrays:
             return _select(arrays, columns, name)
     file = CsvFile(path, [*others, *(columns.inputs or ())], len(others) + 1, dialect)
-    inputs = file.others(others) if columns.inputs is None else columns.inputs
+    inputs = file.others(others, columns.weight) if columns.inputs is None else columns.inputs
     numeric = [*inputs, *([] if columns.classify else columns.targets), *filter(None, [columns.weight])]
     advice = dict.fromkeys(inputs, ". If the column is no input, list those that are, with inputs=[...]")
     advice |= dict.fromkeys(columns.targets, ". For classes, use DiscriminantTask or SmootherClassifierTask")
-    table = file.read(numeric, [column for column in others if column not in numeric], advice=advice)
-    return table, replace(columns, inputs=inputs)
+    texts = [column for column in others if column not in numeric]
+    return csv_columns.read(file, numeric, texts, columns.weight, advice), replace(columns, inputs=inputs)
 
 
 def _select(table: Mapping[str, Any], columns: Columns, name: str) -> tuple[Mapping[str, Any], Columns]:
@@ -111,7 +114,7 @@ def _select(table: Mapping[str, Any], columns: Columns, name: str) -> tuple[Mapp
             raise ValueError(f"{name} has no column {column!r}. It has {', '.join(map(repr, table))}")
         try:
             chosen[column] = table[column]
-        except ValueError as error:
+        except (ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"{name}, column {column!r}, cannot be read: {error}") from None
     return chosen, replace(columns, inputs=inputs)
 
@@ -120,21 +123,22 @@ def _from_columns(table: Mapping[str, Any], columns: Columns, name: str) -> Rows
     if not columns.inputs:
         raise ValueError(f"{name} has no input column beside {', '.join(map(repr, table))}")
     titles = {column: f"{name}, column {column!r}," for column in table}
+    table, present = _without_absent_rows(table, columns.weight, titles, name)
 
     def joined(names: list[str]) -> Tensor:
         parts = [numbers(table[column], titles[column]) for column in names]
-        _require_same_rows(dict(zip(names, parts, strict=True)), name)
         if len(parts) == 1:
             return parts[0]
         dtype = torch.float64 if not all(part.is_floating_point() for part in parts) else None
         return torch.cat([part.reshape(len(part), -1).to(dtype or part.dtype) for part in parts], 1)
 
     y: Any = None
-    if columns.targets:
-        first = columns.targets[0]
-        y = labels(table[first], titles[first]) if columns.classify else joined(columns.targets)
     groups, weights = ((table[c], titles[c]) if c else (None, "") for c in (columns.group, columns.weight))
-    rows = _rows(joined(columns.inputs), y, groups, weights, name)
+    with absent.original_numbers(present):
+        if columns.targets:
+            first = columns.targets[0]
+            y = _labels(table[first], titles[first]) if columns.classify else joined(columns.targets)
+        rows = _rows(joined(columns.inputs), y, groups, weights)
     return replace(rows, inputs=columns.inputs, targets=columns.targets)
 
 
@@ -143,36 +147,48 @@ def _from_parts(parts: list[Any], role: str, classify: bool, name: str) -> Rows:
         parts = parts[:1]
     elif not 2 <= len(parts) <= 4 or parts[1] is None:
         raise ValueError(f"{name} must be (x, y), (x, y, groups) or (x, y, groups, weights)")
-    x, y, groups, weights = [*parts, None, None, None][:4]
-    y = None if y is None else (labels if classify else numbers)(y, f"y of {name}")
-    x = numbers(x, f"x of {name}")
-    return _rows(x, y, (groups, f"groups of {name}"), (weights, f"weights of {name}"), name)
+    titles = {key: f"{key} of {name}" for key in ("x", "y", "groups", "weights")}
+    given = {key: part for key, part in zip(titles, parts, strict=False) if part is not None or key == "x"}
+    table, present = _without_absent_rows(given, "weights", titles, name)
+    groups, weights = ((table.get(key), titles[key]) for key in ("groups", "weights"))
+    with absent.original_numbers(present):
+        y = (_labels if classify else numbers)(table["y"], titles["y"]) if "y" in table else None
+        return _rows(numbers(table["x"], titles["x"]), y, groups, weights)
 
 
-def _rows(x: Tensor, y: Any, groups: tuple[Any, str], weights: tuple[Any, str], name: str) -> Rows:
+def _from_dataset(dataset: Dataset, role: str, classify: bool, workers: int, name: str) -> Rows:
+    parts, present = datasets.stacked(dataset, 1 if role == "predict" else None, workers, name)
+    with absent.original_numbers(present):
+        rows = _from_parts(parts, role, classify, name)
+    if isinstance(dataset, IterableDataset):
+        return rows
+    return replace(rows, dataset=dataset if present is None else Subset(dataset, present.tolist()))
+
+
+def _without_absent_rows(
+    table: Mapping[str, Any], weight: str | None, titles: dict[str, str], name: str
+) -> tuple[Mapping[str, Any], NDArray | None]:
+    """The rows that have weight, and their indices unless all do."""
+    lengths = {key: length_hint(part) for key, part in table.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the parts of {name} differ in their number of rows: {lengths}")
+    present = absent.present_rows(table[weight], titles[weight]) if weight and weight in table else None
+    if present is None:
+        return table, None
+    return {key: absent.take(part, present) for key, part in table.items()}, present
+
+
+def _rows(x: Tensor, y: Any, groups: tuple[Any, str], weights: tuple[Any, str]) -> Rows:
     """`groups` and `weights` each come with what to call them."""
-    ids = None if groups[0] is None else checks.as_groups(labels(*groups), groups[1])
+    ids = None if groups[0] is None else checks.as_groups(_labels(*groups), groups[1])
     masses = None if weights[0] is None else numbers(*weights).double()
-    _require_same_rows({"x": x, "y": y, "groups": ids, "weights": masses}, name)
-    if masses is not None:
-        checks.require_shape(masses, weights[1], (len(x),), "one weight for each row")
-        checks.require_weights(masses, weights[1])
     return Rows(x.unsqueeze(-1) if x.ndim == 1 else x, y, ids, masses)
 
 
-def _require_same_rows(parts: dict[str, Any], name: str) -> None:
-    lengths = {key: len(part) for key, part in parts.items() if part is not None}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"the parts of {name} differ in their number of rows: {lengths}")
-
-
-def _stacked(dataset: Dataset, workers: int, name: str) -> list[Any]:
-    """Each place of the dataset's items, over all rows."""
-    loader = DataLoader(dataset, 1024, num_workers=workers, generator=torch.Generator())
-    batches = [batch if isinstance(batch, list | tuple) else [batch] for batch in loader]
-    if not batches or not isinstance(batches[0][0], Tensor):
-        raise ValueError(f"{name} must have items (x, y), where x is a tensor or an array")
-    return [
-        torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
-        for parts in zip(*batches, strict=True)
-    ]
+def _labels(data: Any, name: str) -> NDArray:
+    """As an array, a masked label would pass for its hidden value, and a NaN among strings for "nan"."""
+    if np.ma.is_masked(data):
+        data = np.ma.filled(data.astype(object), np.nan)
+    elif isinstance(data, list | tuple) and any(isinstance(label, str) for label in data):
+        labels(np.array(data, object), name)
+    return labels(data, name)

@@ -73,8 +73,10 @@ class KernelCLI(LightningCLI):
         options = self.options = self.config[self.config.subcommand]
         if options.ckpt_path is None and self.config.subcommand != "fit":
             raise ValueError(f"{self.config.subcommand} needs a trained task: pass --ckpt_path")
+        self.checkpoint: dict[str, Any] = {}
         if options.ckpt_path not in (None, "last", "best", "hpc"):
-            saved_options.restore(options)
+            self.checkpoint = saved_options.load(options.ckpt_path)
+            saved_options.restore(options, self.checkpoint)
 
     def after_instantiate_classes(self) -> None:
         arguments = vars(self.options.model.init_args)
@@ -97,11 +99,10 @@ class KernelCLI(LightningCLI):
         trainer, options, data = self.trainer, self.options, self.datamodule
         if options.save is not None:
             files.require_writable(Path(options.save), options.overwrite, data.sources.values())
+        if self.checkpoint and "optimizer_states" not in self.checkpoint:
+            raise ValueError(f"{options.ckpt_path} was saved with weights only, so it cannot be resumed")
         if trainer.max_epochs is None and trainer.max_steps == -1 and options.trainer.max_time is None:
-            batches = math.ceil(len(data.rows("train", self.model)) / (data.batch_size * trainer.world_size))
-            trainer.fit_loop.max_epochs = min(DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / batches))
-            if not self.model.trains:
-                trainer.fit_loop.max_epochs = trainer.limit_train_batches = 1
+            self._limit_epochs()
         trainer.fit(**kwargs)
         if options.save is not None:
             path, first = Path(options.save), trainer.is_global_zero  # All ranks save, and the first writes.
@@ -110,6 +111,18 @@ class KernelCLI(LightningCLI):
         if trainer.is_global_zero:
             kept = options.save or getattr(trainer.checkpoint_callback, "best_model_path", None)
             print(_summary(self.model), f"checkpoint: {kept or 'none; pass --save'}", sep="\n")
+
+    def _limit_epochs(self) -> None:
+        """An interrupted run ends where it would have, and a finished one goes on for as long again."""
+        trainer, task, data = self.trainer, self.model, self.datamodule
+        if self.checkpoint:  # The task knows the columns, and Lightning would restore it too late.
+            task.on_load_checkpoint(self.checkpoint)
+            task.load_state_dict(self.checkpoint["state_dict"])
+        batches = math.ceil(len(data.rows("train", task)) / (data.batch_size * trainer.world_size))
+        epochs = min(DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / batches))
+        if not task.trains:
+            epochs = trainer.limit_train_batches = 1
+        trainer.fit_loop.max_epochs = (self.checkpoint.get("epoch", 0) // epochs + 1) * epochs
 
     def predict(self, **kwargs: Any) -> None:
         kwargs["return_predictions"] = False

@@ -1,7 +1,7 @@
 """The command line's options that a checkpoint supplies."""
 
 import inspect
-import zipfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,24 @@ from lightning_tasks.arguments import is_custom
 from lightning_tasks.data import KernelDataModule
 
 
-def restore(options: Any) -> None:
-    """Complete a command's parsed `options`, in place, from the checkpoint at their `ckpt_path`."""
-    path = options.ckpt_path
-    if not Path(path).is_file():
+def load(path: str) -> dict[str, Any]:
+    """The checkpoint of a task at `path`, or a message for any other file."""
+    if not Path(path).exists():
         raise FileNotFoundError(f"the checkpoint {path} does not exist")
-    saved = torch.load(path, "cpu", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else {}
-    if "task" not in saved:
-        raise ValueError(f"{path} is not a checkpoint of a task")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # Unpickling arbitrary bytes can raise nearly anything.
+        raise ValueError(f"{path} is not a checkpoint of a task, or it is damaged") from error
+    if not isinstance(saved, dict) or not {"task", "hyper_parameters", "state_dict"} <= saved.keys():
+        raise ValueError(f"{path} is not a checkpoint of a task, as `fit --save` writes them")
+    return saved
+
+
+def restore(options: Any, saved: dict[str, Any]) -> None:
+    """Complete a command's parsed `options`, in place, from the checkpoint `saved` at their `ckpt_path`."""
     if saved["task"] in lightning_tasks.__all__:
         options.model.class_path = f"lightning_tasks.{saved['task']}"
     options.model.init_args = type(options)(**_task_arguments(options, saved["hyper_parameters"]))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pytorch_lightning import Callback
@@ -14,7 +15,7 @@ from pytorch_lightning import Callback
 import lightning_tasks
 from lightning_tasks import KernelDataModule, PredictionWriter, SmootherClassifierTask, SmootherTask
 from lightning_tasks.cli import KernelCLI, main
-from tests.lightning import cases
+from tests.lightning import cases, make_checkpoints
 
 CONFIGS = Path(lightning_tasks.__file__).parent / "configs"
 QUIET = ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu", "--trainer.logger=false"]
@@ -99,6 +100,61 @@ def test_a_checkpoint_knows_how_the_training_rows_were_taken():
         run("validate --ckpt_path model.ckpt --data.train train.csv --data.val 0.6")
     with pytest.raises(SystemExit, match=r"bandwidth=None, which --model.bandwidth cannot change"):
         run(FIT, "--ckpt_path=model.ckpt", "--overwrite", "--model.bandwidth=3")
+
+
+@pytest.mark.parametrize("model", [[], ["--model.embedding={type: Scale, features: 2}"]])
+def test_a_checkpoint_and_a_file_are_enough_to_resume(tables, model, monkeypatch, capsys):
+    monkeypatch.setattr("lightning_tasks.cli.DEFAULT_EPOCHS", 3)
+    run(FIT, *model, *(["--trainer.max_epochs=2"] if model else []))
+    write("more.csv", [["y", "id", "b", "a"], *([10 * a, f"r{a}", a % 3, a] for a in range(15))])
+    resume = "fit --ckpt_path model.ckpt --data.train more.csv --save model.ckpt --overwrite"
+    for steps in (3, 6) if model else (2, 3):
+        capsys.readouterr()
+        run(resume)
+        assert "inputs: a, b\ntargets: y" in capsys.readouterr().out
+        assert torch.load("model.ckpt")["global_step"] == steps
+    assert len(SmootherTask.load_from_checkpoint("model.ckpt").layer.support_inputs) == 15
+
+
+@pytest.mark.parametrize("name", make_checkpoints.NAMES)
+def test_checkpoints_of_the_first_release_resume(name, monkeypatch):
+    monkeypatch.setattr("lightning_tasks.cli.DEFAULT_EPOCHS", 3)
+    x, y = cases.data(name, 24, dtype=torch.float32)
+    y = y.reshape(24, -1).tolist()
+    targets = [f"y{k}" for k in range(len(y[0]))]
+    write("train.csv", [["a", "b", "c", *targets], *(a + b for a, b in zip(x.tolist(), y, strict=True))])
+    path = make_checkpoints.FOLDER / f"{name}.ckpt"  # It was trained on tensors, and so knows no names.
+    run("fit --data.train train.csv --save 3.ckpt", f"--ckpt_path={path}", f"--data.targets={targets}")
+    run("fit --data.train train.csv --save 6.ckpt --ckpt_path 3.ckpt")
+    assert [torch.load(f"{steps}.ckpt")["global_step"] for steps in (3, 6)] == [3, 6]
+
+
+def test_any_file_that_is_no_checkpoint_gets_a_message(tables):
+    whole = (make_checkpoints.FOLDER / "ridge.ckpt").read_bytes()
+    np.savez("arrays.npz", x=np.ones(3))
+    others = torch.ones(3), [1], {"task": "ours"}, torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).state_dict()
+    for number, other in enumerate(others):
+        torch.save(other, f"{number}.pt")
+    for number, content in enumerate((b"", whole[: len(whole) // 2], whole[:100] + bytes(500) + whole[600:])):
+        Path(f"{number}.ckpt").write_bytes(content)
+    Path("folder").mkdir()
+    for path in os.listdir():
+        with pytest.raises(SystemExit, match=f"^error: {path} is not a checkpoint of a task"):
+            run(f"predict --data.predict new.csv --ckpt_path {path}")
+
+
+def test_weights_alone_cannot_be_resumed(tables):
+    (trainer := cases.trainer(max_epochs=1)).fit(SmootherTask(), KernelDataModule("train.csv", targets="y"))
+    trainer.save_checkpoint("weights.ckpt", weights_only=True)
+    with pytest.raises(SystemExit, match="weights only, so it cannot be resumed"):
+        run("fit --ckpt_path weights.ckpt --data.train train.csv")
+
+
+def test_kept_cells_stay_beside_their_predictions(tables):
+    run(FIT, "--model.bandwidth=0.01")
+    Path("new.csv").write_text('Title\n\nid;a;b\n"x\ny" ;7,0;1\n;;\n\n; 2,0 ;2\n5";9,0;0\n')
+    run(PREDICT, "--keep=[id,a]")
+    assert predictions()[1:] == [["x\ny", "7,0", "70.0"], ["", "2,0", "20.0"], ['5"', "9,0", "90.0"]]
 
 
 class Terminate(Callback):

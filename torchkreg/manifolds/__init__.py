@@ -1,8 +1,7 @@
 """Output spaces, as geoopt manifolds, and means on them."""
 
 from torchkreg.core.errors import ConvergenceError
-from torchkreg.manifolds.catalogue import describe, rebuild
-from torchkreg.manifolds.corrections import corrected
+from torchkreg.manifolds.catalogue import corrected, describe, rebuild
 from torchkreg.manifolds.euclidean import Euclidean
 from torchkreg.manifolds.frechet import frechet_mean
 from torchkreg.manifolds.grassmann import Grassmann

@@ -3,7 +3,6 @@
 from typing import Any
 
 import geoopt
-from torch import Tensor
 
 from torchkreg.manifolds.space import Space
 
@@ -18,6 +17,3 @@ class Euclidean(Space, geoopt.Euclidean):
 
     def arguments(self) -> dict[str, Any]:
         return {"ndim": self.ndim}
-
-    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self.total((x - y).square(), keepdim)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchkreg.manifolds.space import ROUNDING, Shape, Space
 
 
-class Foreign(Space):
+class Foreign(Space, listed=False):
     """A frozen copy of a `manifold` that has no corrected class. Its points are their own embedding.
 
     If it has no distance, the chord stands in.
@@ -34,7 +34,7 @@ class Foreign(Space):
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         if self.means_agree:
-            return self.total((x - y).square(), keepdim)
+            return super().dist2(x, y, keepdim=keepdim)
         # The square of a square root has a NaN gradient at 0, which must not reach the inputs.
         same = self.total(x != y, True) == 0
         x, y = torch.where(same, x.detach(), x), torch.where(same, y.detach(), y)
@@ -78,8 +78,8 @@ class Foreign(Space):
     def _check_shape(self, shape: Shape, name: str) -> tuple[bool, str | None]:
         return self.base.check_point(torch.empty(shape, device="meta"), explain=True)
 
-    def _check_point_on_manifold(self, x: Tensor, **tolerances: Any) -> tuple[bool, str | None]:
-        return self.base.check_point_on_manifold(x, explain=True, **tolerances)
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return self.base.check_point_on_manifold(x, atol=atol, rtol=rtol)
 
     def _check_vector_on_tangent(self, x: Tensor, u: Tensor, **tolerances: Any) -> tuple[bool, str | None]:
         return self.base.check_vector_on_tangent(x, u, ok_point=True, explain=True, **tolerances)

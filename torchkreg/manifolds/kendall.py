@@ -95,7 +95,7 @@ class KendallShapes(Submanifold):
             )
             return _with_handedness(preshape(pivoted_factor(gram, dim)), flat[..., -count:]), tied | empty
         both = flat.unflatten(-1, (count, count))
-        # Adding the centring matrix keeps translations from winning a tie.
+        # Adding the centring matrix makes the leading eigenvector centred, even at a tie.
         real, imaginary = symmetric_part(both) + centring, skew_part(both)
         hermitian = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([imaginary, real], -1)], -2)
         projector, tied = leading_part(hermitian, 2, projector=True)

@@ -27,8 +27,7 @@ def eigh(matrix: Tensor, chunk: int | None = None) -> tuple[Tensor, Tensor]:
     if chunk is None and matrix.is_cuda:
         chunk = CUDA_EIGH_CHUNK
     if chunk is None or math.prod(matrix.shape[:-2]) <= chunk:
-        values, vectors = torch.linalg.eigh(matrix)
-        return values, vectors
+        return tuple(torch.linalg.eigh(matrix))
     parts = [torch.linalg.eigh(part) for part in matrix.flatten(0, -3).split(chunk)]
     values, vectors = (torch.cat(column) for column in zip(*parts, strict=True))
     return values.reshape(matrix.shape[:-1]), vectors.reshape(matrix.shape)
@@ -157,9 +156,6 @@ def _sqrt_slopes(values: Tensor) -> Tensor:
 
 
 class _Logarithm(_Spectral):
-    def __init__(self) -> None:
-        super().__init__(torch.log, _log_slopes)
-
     def factor(self, matrix: Tensor) -> tuple[Tensor, ...]:
         """`eigh` errs by eps times the largest eigenvalue, which swamps variables in much smaller units.
 
@@ -178,14 +174,17 @@ class _Logarithm(_Spectral):
         return values, vectors
 
 
+_LOG, _EXP = _Logarithm(torch.log, _log_slopes), _Spectral(torch.exp, _exp_slopes)
+
+
 def matrix_log(matrix: Tensor) -> Tensor:
     """The logarithm of symmetric positive definite matrices (..., n, n)."""
-    return _apply(_Logarithm(), matrix)[0]
+    return _apply(_LOG, matrix)[0]
 
 
 def matrix_exp(matrix: Tensor) -> Tensor:
     """The exponential of symmetric matrices (..., n, n)."""
-    return _apply(_Spectral(torch.exp, _exp_slopes), matrix)[0]
+    return _apply(_EXP, matrix)[0]
 
 
 def matrix_sqrt(matrix: Tensor) -> Tensor:
@@ -195,12 +194,12 @@ def matrix_sqrt(matrix: Tensor) -> Tensor:
 
 def matrix_log_derivative(matrix: Tensor, direction: Tensor) -> Tensor:
     """The derivative of `matrix_log` at `matrix` along `direction`, all (..., n, n)."""
-    return _Logarithm().derivative(direction, *_Logarithm().factor(matrix))
+    return _LOG.derivative(direction, *_LOG.factor(matrix))
 
 
 def matrix_exp_derivative(matrix: Tensor, direction: Tensor) -> Tensor:
     """The derivative of `matrix_exp` at `matrix` along `direction`, all (..., n, n)."""
-    return _Spectral(torch.exp, _exp_slopes).derivative(direction, *eigh(matrix))
+    return _EXP.derivative(direction, *eigh(matrix))
 
 
 def matrix_function(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:

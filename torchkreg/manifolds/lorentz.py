@@ -85,12 +85,6 @@ class Lorentz(Space, geoopt.Lorentz):
     def shape_fault(self, shape: Shape) -> str | None:
         return None if shape[-1] >= 2 else "a vector of at least two coordinates"
 
-    def _check_point_on_manifold(
-        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> tuple[bool, str | None]:
-        ok = torch.allclose(x, self.projx(x), atol=atol, rtol=rtol)
-        return ok, None if ok else self.requirement
-
     def _check_vector_on_tangent(
         self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> tuple[bool, str | None]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchkreg.core import checks
 from torchkreg.core.tracing import is_concrete, without_autocast
-from torchkreg.manifolds.corrections import corrected
+from torchkreg.manifolds.catalogue import corrected
 from torchkreg.manifolds.euclidean import Euclidean
 from torchkreg.manifolds.space import Space, warn_not_unique
 from torchkreg.manifolds.torus import Torus

@@ -8,7 +8,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from torchkreg.manifolds.corrections import CORRECTIONS, corrected
+from torchkreg.manifolds.catalogue import CORRECTIONS, corrected
 from torchkreg.manifolds.space import Shape, Space
 
 
@@ -63,6 +63,9 @@ class ProductManifold(Space, geoopt.ProductManifold):
     def fault(self, x: Tensor) -> str:
         refused = ((space, part[space.snap(part)[1]]) for space, part in self.factors(x))
         return next(space.fault(points[0]) for space, points in refused if len(points))
+
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return all(space.contains(part, atol, rtol) for space, part in self.factors(x))
 
     def projx(self, x: Tensor) -> Tensor:
         return joined([space.projx(part) for space, part in self.factors(x)], x.ndim - 1)

@@ -6,7 +6,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from torchkreg.manifolds.corrections import CORRECTIONS, as_given, corrected
+from torchkreg.manifolds.catalogue import CORRECTIONS, as_given, corrected
 from torchkreg.manifolds.space import Shape, Space
 
 
@@ -43,6 +43,9 @@ class Scaled(Space, geoopt.Scaled):
 
     def fault(self, x: Tensor) -> str:
         return self.base.fault(x)
+
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return self.base.contains(x, atol, rtol)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         squared = self.base.dist2(x, y, keepdim=keepdim)

@@ -87,8 +87,5 @@ class Simplex(Submanifold):
         log_ratios = torch.randn(geoopt.utils.size2shape(*size), dtype=dtype, device=device)
         return geoopt.ManifoldTensor(self._from_log_ratios(log_ratios), manifold=self)
 
-    def _check_point_on_manifold(
-        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> tuple[bool, str | None]:
-        ok = bool(((x > 0).all(-1) & ((x.sum(-1) - self.whole).abs() <= atol + rtol * self.whole)).all())
-        return ok, None if ok else f"the parts of `x` are not positive with sum {self.whole:g}"
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return ((x > 0).all(-1) & ((x.sum(-1) - self.whole).abs() <= atol + rtol * self.whole)).all()

@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 
 # How far off the manifold a point may be, relative to its size: what saving two decimals can do.
 ROUNDING = 0.02
+KINDS: dict[str, Any] = {}  # The classes that a saved description may name.
 
 
 class NotUniqueWarning(UserWarning):
@@ -34,7 +35,7 @@ def warn_not_unique(tied: Tensor, manifold: geoopt.Manifold) -> None:
 class Space(geoopt.Manifold):
     """A geoopt manifold with an embedding in a Euclidean space, and a way back.
 
-    A subclass gives `dist2`, `projx` and geoopt's other maps. By default a point is its own embedding.
+    A subclass gives `projx`, `dist2` and geoopt's other maps. By default a point is its own embedding.
     """
 
     #: The mean that minimises `dist2` is the projected average of the embedding.
@@ -45,6 +46,11 @@ class Space(geoopt.Manifold):
     sizes: tuple[int | None, ...] = ()
     #: What the error for a point off the manifold adds.
     requirement = ""
+
+    def __init_subclass__(cls, listed: bool = True) -> None:
+        super().__init_subclass__()
+        if listed and cls.__module__.startswith("torchkreg.manifolds."):
+            KINDS[cls.__name__] = cls
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments, as plain Python values."""
@@ -69,6 +75,10 @@ class Space(geoopt.Manifold):
             f"It lies at a distance of {self.magnitude(self.snap(x)[0] - x):.3g} from it. {self.requirement}"
         )
 
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        """Whether finite points are all on the manifold, for geoopt's checks."""
+        return torch.allclose(x, self.projx(x), atol=atol, rtol=rtol)
+
     def shape_fault(self, shape: Shape) -> str | None:
         """What a point must be, if a `shape` with enough dimensions does not fit."""
         fits = all(size in (None, got) for size, got in zip(self.sizes[::-1], shape[::-1], strict=False))
@@ -89,6 +99,10 @@ class Space(geoopt.Manifold):
     def descent(self, x: Tensor, y: Tensor) -> Tensor:
         """The steepest descent direction of `dist2(x, y)` at `x`, scaled to match `logmap` for a near `y`."""
         return self.logmap(x, y)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The squared distance (...) between points; by default that of the chord."""
+        return self.total((x - y).square(), keepdim)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """The distance (...) between points; exactly 0, with gradient 0, between equal ones."""
@@ -120,8 +134,12 @@ class Space(geoopt.Manifold):
             return False, f"a point must be {wanted}"
         return ok, reason
 
+    def _check_point_on_manifold(self, x: Tensor, atol: float = 1e-5, rtol: float = 1e-5) -> tuple[bool, Any]:
+        ok = bool(x.isfinite().all() and self.contains(x, atol, rtol))
+        return ok, None if ok else f"`x` is off it with atol={atol}, rtol={rtol}. {self.requirement}"
 
-class Submanifold(Space):
+
+class Submanifold(Space, listed=False):
     """A space with `metric_factor` times the metric of the arrays that hold its points."""
 
     reversible = False
@@ -146,12 +164,6 @@ class Submanifold(Space):
         return geoopt.ManifoldTensor(
             self.projx(torch.randn(shape, dtype=dtype, device=device)), manifold=self
         )
-
-    def _check_point_on_manifold(
-        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> tuple[bool, str | None]:
-        ok = bool(x.isfinite().all()) and torch.allclose(x, self.projx(x), atol=atol, rtol=rtol)
-        return ok, None if ok else f"`x` is not its own projection with atol={atol}, rtol={rtol}"
 
     def _check_vector_on_tangent(
         self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5

@@ -38,20 +38,20 @@ def coloured(factor: Tensor, y: Tensor) -> Tensor:
     return symmetric_part(factor @ y @ factor.mT)
 
 
-def is_definite(x: Tensor, margin: float = 1) -> Tensor:
+def is_definite(x: Tensor, margin: float = 1, asymmetry: float = 2 * ROUNDING) -> Tensor:
     """Where (...) matrices are symmetric, with every eigenvalue above `margin` times their rounding error.
 
     Entries are rounded in proportion to their variables' units, so this is judged on the correlation matrix.
     """
     scales = x.detach().diagonal(dim1=-2, dim2=-1).double().abs().rsqrt().nan_to_num(1.0, 1.0)
     unitless = (x.detach() * scales[..., :, None]).mul_(scales[..., None, :])
-    asymmetry = unitless - unitless.mT
+    skew = unitless - unitless.mT
     # Errors of a relative size move an eigenvalue by at most that share of the Frobenius norm. The entries
     # were summed, in float32 at least, and then rounded to their dtype.
     error = _SUMMATION * torch.finfo(precision(x)).eps + torch.finfo(x.dtype).eps / 2
     noise = error * torch.linalg.matrix_norm(unitless).clamp_min(1)
-    unitless.sub_(asymmetry, alpha=0.5).diagonal(dim1=-2, dim2=-1).sub_(margin * noise[..., None])
-    return (torch.linalg.cholesky_ex(unitless)[1] == 0) & (asymmetry.amax((-2, -1)) <= 2 * ROUNDING)
+    unitless.sub_(skew, alpha=0.5).diagonal(dim1=-2, dim2=-1).sub_(margin * noise[..., None])
+    return (torch.linalg.cholesky_ex(unitless)[1] == 0) & (skew.amax((-2, -1)) <= asymmetry)
 
 
 def _usable(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +108,7 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         dtype, x, y = torch.result_type(x, y), x.double(), y.double()
-        # A wild extrapolation can overflow or come out singular. It is then infinitely far, not an error.
+        # A distant extrapolation can overflow or come out singular. Its distance is then infinite.
         (x, lost_x), (y, lost_y) = _usable(x), _usable(y)
         if self.metric == "LEM":
             squared = self.total((matrix_log(x) - matrix_log(y)).square())
@@ -168,10 +168,5 @@ class SymmetricPositiveDefinite(Space, geoopt.SymmetricPositiveDefinite):
     def shape_fault(self, shape: Shape) -> str | None:
         return None if shape[-1] == shape[-2] else "a square matrix"
 
-    def _check_point_on_manifold(
-        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> tuple[bool, str | None]:
-        ok = bool(
-            (is_definite(x, margin=0) & (self.magnitude(x - x.mT) <= (atol + rtol) * self.magnitude(x))).all()
-        )
-        return ok, None if ok else "`x` is not symmetric with positive eigenvalues"
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return is_definite(x, margin=0, asymmetry=atol + rtol).all()

@@ -12,7 +12,7 @@ from torchkreg.manifolds.space import Shape, Space
 
 # geoopt's point check refuses points nearer than this to the ball's boundary, relative to its radius.
 _MARGIN_FLOAT32, _MARGIN_FLOAT64 = 4e-3, 1e-5
-# The boundary is infinitely far away, so less rounding is forgiven than elsewhere.
+# How far outside the ball a point may lie. It is small, since distances diverge at the boundary.
 _ROUNDING = 1e-3
 
 
@@ -100,11 +100,8 @@ class Stereographic(Space, geoopt.Stereographic):
         ratio = arc_ratio(half_sine) / safe_sqrt(1 - half_sine).clamp_min(negligible(x))
         return ratio * (self._factor(y) / self._factor(x) * (y - x) + 2 * half_sine * x / self._factor(x))
 
-    def _check_point_on_manifold(
-        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> tuple[bool, str | None]:
-        ok = bool(x.isfinite().all() & (self._reach(x.double()) < 1).all())
-        return ok, None if ok else self.requirement
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return (self._reach(x.double()) < 1).all()
 
 
 class PoincareBall(Stereographic, geoopt.PoincareBall):

@@ -7,7 +7,7 @@ from torchkreg.manifolds.linalg import polar, polar_with_ties
 from torchkreg.manifolds.space import Shape, Space
 
 
-class _Frames(Space):
+class _Frames(Space, listed=False):
     # Geodesic distance has no closed form here, so `dist` is the chord, whose mean is the polar factor.
     means_agree = True
     requirement = "Columns must be orthonormal."
@@ -17,9 +17,6 @@ class _Frames(Space):
 
     def projx(self, x: Tensor) -> Tensor:
         return polar(x)
-
-    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self.total((x - y).square(), keepdim)
 
 
 class CanonicalStiefel(_Frames, geoopt.CanonicalStiefel):

@@ -54,8 +54,5 @@ class Torus(Submanifold):
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self.total(self.logmap(x, y).square(), keepdim)
 
-    def _check_point_on_manifold(
-        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> tuple[bool, str | None]:
-        ok = bool(x.isfinite().all())
-        return ok, None if ok else "`x` is not finite"
+    def contains(self, x: Tensor, atol: float, rtol: float) -> Any:
+        return True

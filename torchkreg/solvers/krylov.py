@@ -59,7 +59,7 @@ class Systems:
             cores, precisions = cores * scales[:, None, None], precisions * scales[:, None]
         self.root, self.diagonal = precisions.sqrt()[..., None], diagonals[..., None]
         self.norm = operator.total(precisions.sum(1)).view(-1, 1, 1)
-        # About the norm of S (K's rounding in float32) S, which must not outweigh I.
+        # The norm of a float32 product's error in I + S K S, roughly. From 1 on, passes need float64.
         self.float32_error = 2e-7 * operator.total(precisions.square().sum(1)).max().sqrt().item()
         cores = operator.total(cores)
         cores.diagonal(0, 1, 2).add_(1 + ROUNDING * self.norm[..., 0])

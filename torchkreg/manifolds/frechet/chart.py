@@ -7,7 +7,7 @@ exponential length. Geodesic steps keep running out of it, but in these coordina
 import torch
 from torch import Tensor
 
-from torchkreg.manifolds.frechet.slope import Field, Slope
+from torchkreg.manifolds.frechet.fields import Field, Slope
 from torchkreg.manifolds.space import Space
 
 

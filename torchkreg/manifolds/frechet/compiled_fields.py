@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torchkreg.manifolds.frechet.fields import ANTIPODAL, is_affine_invariant, is_spherical, slope_by_maps
-from torchkreg.manifolds.frechet.slope import Field, Slope
+from torchkreg.manifolds.frechet import fields
+from torchkreg.manifolds.frechet.fields import Field, Slope, is_affine_invariant, is_spherical
 from torchkreg.manifolds.linalg import identity_like, pack_symmetric, unpack_symmetric
 from torchkreg.manifolds.quaternions import Quaternions
 from torchkreg.manifolds.space import Shape, Space
@@ -64,8 +64,8 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
 
         def work(ranges: Iterator[tuple[int, int]]) -> None:
             for start, stop in ranges:
-                part = [array[start:stop] for array in arrays]
-                sum_moments(columns, table, sums.numpy(), cut, part[0], part[1], part[2], ANTIPODAL)
+                part = (array[start:stop] for array in arrays)
+                sum_moments(columns, table, sums.numpy(), cut, *part, fields.ANTIPODAL)
 
         share(work, len(rows), len(rows) * table.shape[1] * _NANOSECONDS_PER_PAIR)
         out /= sums[rows, None, None]
@@ -78,7 +78,7 @@ def compiled_field(space: Space, points: Tensor, weights: Tensor, sums: Tensor, 
         slope = Slope(energy, descent, space.proju(x, _solve(hessian, descent, torch.abs)))
         for row in energy.isnan().nonzero():  # These met an antipode.
             shares = weights[rows[row]] / sums[rows[row], None]
-            for whole, part in zip(slope, slope_by_maps(space, x[row], points, shares), strict=True):
+            for whole, part in zip(slope, fields.slope_by_maps(space, x[row], points, shares), strict=True):
                 whole[row] = part
         return slope
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg.manifolds.frechet.slope import Field
+from torchkreg.manifolds.frechet.fields import Field
 from torchkreg.manifolds.space import Space
 
 _BUNDLE = 16

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchkreg.manifolds.frechet.chart import Chart
 from torchkreg.manifolds.frechet.creases import follow_creases
-from torchkreg.manifolds.frechet.slope import Field
+from torchkreg.manifolds.frechet.fields import Field
 from torchkreg.manifolds.space import Space
 
-# A row that needs more passes is held back by rounding, a crease or a winding valley.
+# After this many passes, a row has stalled and goes on by the method of `creases` or `chart`.
 _PATIENCE = 80
 
 
@@ -88,7 +88,7 @@ def _secant_steps(
             space.inner(trial, found.descent, space.transp(x, trial, step)),
         )
         gain = energy - found.energy
-        # Near the minimum the gain drowns in rounding, and the slope along the step decides.
+        # Near the minimum the gain is below rounding error, so the slope along the step decides.
         level = (gain >= -1e-8 * mass * (1 + energy.abs())) & (after >= -0.9 * before)
         accepted = (level | (gain >= 1e-4 * length * before + 1e-8 * mass)) & found.energy.isfinite()
         secant = torch.where(after < before, before / (before - after), 4).nan_to_num(0.25)

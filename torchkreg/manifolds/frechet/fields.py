@@ -1,9 +1,11 @@
-"""Passes over the points of a block, in torch, on any device."""
+"""What a solver learns from a pass over a block's points, and such passes in torch, on any device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkreg.manifolds.frechet.slope import Field, Slope
 from torchkreg.manifolds.linalg import eigh
 from torchkreg.manifolds.quaternions import Quaternions
 from torchkreg.manifolds.space import Space
@@ -13,6 +15,18 @@ from torchkreg.manifolds.sphere import Sphere
 # An inner product gives log p with an error of ε / (1 + cos θ). That matters once 1 + cos θ is no more than
 # this times the point's weight.
 ANTIPODAL = 1e-4
+
+
+class Slope(NamedTuple):
+    """The objective at x, for weights that sum to 1."""
+
+    energy: Tensor  # ½ Σ w d²(x, p), of shape (b,)
+    descent: Tensor  # minus its gradient, Σ w logₓ p
+    step: Tensor  # the descent, times an estimate of the inverse Hessian if there is one
+
+
+#: The slope at points (b, *point_shape) of a block's rows (b,).
+Field = Callable[[Tensor, Tensor], Slope]
 
 
 def pruned(points: Tensor, weights: Tensor, cut: float) -> tuple[Tensor, Tensor]:

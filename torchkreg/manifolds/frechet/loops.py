@@ -11,18 +11,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from torchkreg.reduction.numba_loop import entry_point, lanes
+from torchkreg.reduction.numba_loop import entry_point, inlined, lanes
+from torchkreg.reduction.numba_loop.lanes import full, load, log, spread, sqrt, store, where
 
 SPHERE, PROJECTIVE, BALL, SPD = range(4)
-
-# The intrinsics lose their typing context argument when compiled code calls them.
-_lanes: Any = lanes
-load, store, spread, full = _lanes.load, _lanes.store, _lanes.spread, _lanes.full
-where, sqrt, log = _lanes.where, _lanes.sqrt, _lanes.log
 Vector = Any
 
 _LANES = lanes.BYTES // 8
@@ -35,22 +30,13 @@ _ARC_RATIO = np.polynomial.chebyshev.cheb2poly(
     np.polynomial.chebyshev.chebfit(_NODES, 1 / np.sinc(np.arccos((_NODES + 1) / 2) / np.pi), 17)
 )[::-1].copy()
 
-# These never allocate, so they can do without the reference counts that every call would update.
-_OPTIONS: dict[str, Any] = {
-    "_nrt": False,
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "forceinline": True,
-}
-_compiled = numba.njit(**_OPTIONS)
 
-
-@_compiled
+@inlined
 def _add(totals: NDArray, line: int, value: Vector) -> None:
     store(totals, line, load(totals, line) + value)
 
 
-@_compiled
+@inlined
 def _combination(points: NDArray, vector: int, table: NDArray, row: int, width: int) -> Vector:
     """The coordinates of the points in one `vector`, combined by a `row` of the `table`."""
     total = full(points, 0.0)
@@ -59,7 +45,7 @@ def _combination(points: NDArray, vector: int, table: NDArray, row: int, width: 
     return total
 
 
-@_compiled
+@inlined
 def _sphere_logs(
     points: NDArray, vector: int, x: NDArray, width: int, projective: bool, margin: Vector, logs: NDArray
 ) -> tuple[Vector, Vector, Vector]:
@@ -84,7 +70,7 @@ def _sphere_logs(
     return where(cosine + 1 > margin, squared, math.nan), across, along
 
 
-@_compiled
+@inlined
 def _ball_logs(
     points: NDArray, vector: int, x: NDArray, width: int, logs: NDArray
 ) -> tuple[Vector, Vector, Vector]:
@@ -106,7 +92,7 @@ def _ball_logs(
     return squared, across, where(squared > 1e-6, (1 - across) / squared, -1 / 3)
 
 
-@_compiled
+@inlined
 def _eigenvalues(
     xx: Vector, xy: Vector, xz: Vector, yy: Vector, yz: Vector, zz: Vector
 ) -> tuple[Vector, Vector, Vector]:
@@ -131,14 +117,11 @@ def _eigenvalues(
     discriminant = half_sum * half_sum - product
     upper = half_sum + sqrt(where(discriminant > 0, discriminant, 0.0))
     lower = product / upper
-    return (
-        where(lowest_apart, apart, lower),
-        where(lowest_apart, lower, upper),
-        where(lowest_apart, upper, apart),
-    )
+    low, middle = where(lowest_apart, apart, lower), where(lowest_apart, lower, upper)
+    return low, middle, where(lowest_apart, upper, apart)
 
 
-@_compiled
+@inlined
 def _spd_logs(points: NDArray, vector: int, whitening: NDArray, logs: NDArray) -> None:
     """log Z is the quadratic in Z that interpolates log at its eigenvalues, so no eigenvector is needed."""
     for line in range(6):
@@ -165,7 +148,7 @@ def _spd_logs(points: NDArray, vector: int, whitening: NDArray, logs: NDArray) -
     store(logs, 5, constant + linear * zz + quadratic * (xz * xz + yz * yz + zz * zz))
 
 
-@_compiled
+@inlined
 def _add_moments(logs: NDArray, width: int, weight: Vector, moment_weight: Vector, totals: NDArray) -> None:
     for i in range(width):
         _add(totals, width * width + i, weight * load(logs, i))
@@ -174,7 +157,7 @@ def _add_moments(logs: NDArray, width: int, weight: Vector, moment_weight: Vecto
             _add(totals, width * i + j, weighted * load(logs, j))
 
 
-@_compiled
+@inlined
 def _select(weights: NDArray, cut: float, selected: NDArray) -> int:
     found = np.uint64(0)
     for column in range(len(weights)):
@@ -183,7 +166,7 @@ def _select(weights: NDArray, cut: float, selected: NDArray) -> int:
     return int(np.int64(found))
 
 
-@_compiled
+@inlined
 def _gather(source: NDArray, chosen: NDArray, out: NDArray, padding: float) -> None:
     for k in range(len(chosen)):
         out[k] = source[chosen[k]]
@@ -191,7 +174,7 @@ def _gather(source: NDArray, chosen: NDArray, out: NDArray, padding: float) -> N
         out[k] = padding
 
 
-@_compiled
+@inlined
 def _sum_row(
     geometry: int,
     width: int,

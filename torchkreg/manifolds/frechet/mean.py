@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchkreg.core import checks
 from torchkreg.core.tracing import without_autocast
-from torchkreg.manifolds.corrections import corrected
+from torchkreg.manifolds.catalogue import corrected
 from torchkreg.manifolds.frechet.circle import circle_mean
 from torchkreg.manifolds.frechet.descent import Stopping
 from torchkreg.manifolds.frechet.implicit import iterated_mean

@@ -24,7 +24,7 @@ PIECE_WORK = 2**19  # Columns are split into pieces of at least this many operat
 
 # Nothing allocates, so reference counting (`_nrt`), which costs an atomic for each slice, can go.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 _apart = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
@@ -38,7 +38,7 @@ def entry_point(function: Callable[..., None], **options: Any) -> Any:
 
 @cache
 def _sums() -> dict[str, Any]:
-    return rebind(tiles.APART, _apart, "any", **rebind(tiles.INLINED, _inlined, "any"))
+    return rebind(tiles.APART, _apart, "any", **rebind(tiles.INLINED, inlined, "any"))
 
 
 @cache
@@ -48,9 +48,9 @@ def compiled(kernel_name: str) -> dict[str, Any]:
     # Numba notices edits only to the file of the function that it caches.
     sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (kernels, plan, lanes))
     tag = f"{kernel_name}_{hashlib.sha256(sources).hexdigest()[:8]}"
-    profile, slope = rebind([kernel.log_profile, kernel.slope], _inlined, tag, xp=lanes).values()
-    formulas = rebind([plan.least_squared_distance], _inlined, tag, xp=lanes)
-    helpers = rebind(tiles.INLINED, _inlined, tag, log_profile=profile, slope=slope, **formulas, **_sums())
+    profile, slope = rebind([kernel.log_profile, kernel.slope], inlined, tag, xp=lanes).values()
+    formulas = rebind([plan.least_squared_distance], inlined, tag, xp=lanes)
+    helpers = rebind(tiles.INLINED, inlined, tag, log_profile=profile, slope=slope, **formulas, **_sums())
     entry = partial(entry_point, **_OPTIONS)
     return rebind([tiles.average, tiles.backward], entry, tag, slope=slope, **helpers, **_sums())
 
@@ -109,7 +109,7 @@ def _run(name: str, visit: Pass, outputs: Sequence[np.ndarray], *constants: floa
     # `four_sums` may address an anchor for any coordinate or feature, even where it uses none.
     tile = max(tiles.TILE, width, features) + 3
     pieces, tasks = len(outputs[0]), batch * -(-m // lane_count)
-    settings = blocks, scales, expand, codes[0] is not None, *constants
+    settings = blocks, scales, expand, codes[0] is not None
 
     def work(ranges: Iterator[tuple[int, int]]) -> None:
         buffers = _buffers(lane_count, dtype, width, features, 4, tile, tile)
@@ -118,7 +118,7 @@ def _run(name: str, visit: Pass, outputs: Sequence[np.ndarray], *constants: floa
             for piece in range(start // tasks, -(-stop // tasks)):
                 first, last = max(0, start - piece * tasks), min(tasks, stop - piece * tasks)
                 part = columns if pieces == 1 else _piece(columns, piece, pieces)
-                loop(first, last, scratch, rows, part, *settings, *(output[piece] for output in outputs))
+                loop(first, last, scratch, (rows, part, *settings), *constants, *(o[piece] for o in outputs))
 
     pairs = tasks * lane_count * n
     cost = pairs * (12 + width + features) * dtype.itemsize / (160 if tree is None else 1600)

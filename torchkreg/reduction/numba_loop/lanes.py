@@ -159,10 +159,8 @@ def log(_: Any, x: Any) -> Any:
         floats, integers = args[0].type, ir.VectorType(ir.IntType(info.bits), x.width)
         bits, shift = builder.bitcast(args[0], integers), _constant(integers, info.nmant)
         exponent = builder.ashr(builder.sub(bits, _constant(integers, root_half)), shift)
-        fraction, one = (
-            builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), floats),
-            _constant(floats, 1),
-        )
+        fraction = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), floats)
+        one = _constant(floats, 1)
         z = builder.fdiv(builder.fsub(fraction, one), builder.fadd(fraction, one))
         series = builder.fmul(z, _polynomial(builder, builder.fmul(z, z), coefficients))
         whole = builder.sitofp(builder.trunc(exponent, ir.VectorType(ir.IntType(32), x.width)), floats)

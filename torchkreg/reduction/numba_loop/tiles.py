@@ -230,19 +230,9 @@ def next_tile(step: int, home: int, count: int, plan: Any, scale: Any, row_level
 
 
 def average(
-    start: int,
-    stop: int,
-    scratch: Any,
-    rows: Any,
-    columns: Any,
-    plan: Any,
-    scales: Any,
-    expand: Any,
-    grouped: bool,
-    least_log_mass: float,
-    mean: Any,
-    log_mass: Any,
+    start: int, stop: int, scratch: Any, visit: Any, least_log_mass: float, mean: Any, log_mass: Any
 ) -> None:
+    rows, columns, plan, scales, expand, grouped = visit
     lanes, outputs = scratch.logits.shape[1], columns.features.shape[2]
     logits, totals = scratch.logits, scratch.totals
     least, zero = full(logits, least_log_mass), full(logits, 0)
@@ -286,19 +276,9 @@ def average(
 
 
 def backward(
-    start: int,
-    stop: int,
-    scratch: Any,
-    rows: Any,
-    columns: Any,
-    plan: Any,
-    scales: Any,
-    expand: Any,
-    grouped: bool,
-    grad_points: Any,
-    grad_bandwidth: Any,
-    sums: Any,
+    start: int, stop: int, scratch: Any, visit: Any, grad_points: Any, grad_bandwidth: Any, sums: Any
 ) -> None:
+    rows, columns, plan, scales, expand, grouped = visit
     lanes, width = scratch.logits.shape[1], rows.points.shape[2]
     logits, products, totals = scratch.logits, scratch.products, scratch.totals
     blocks = -(-rows.points.shape[1] // lanes)

@@ -34,22 +34,18 @@ def _run(variant: Variant, visit: Pass, dtype: torch.dtype) -> splits.Partial:
     plan, leaves = None, 0
     if (tree := visit.tree) is not None:
         plan, leaves = (tree.axes, tree.cuts, tree.centres, tree.radii, visit.node_levels), len(tree.axes)
-    binding.compiled(variant)[(batch * programs * variant.chunks,)](
-        rows,
-        columns,
-        visit.scale,
-        plan,
-        partial.results,
-        rows[0].shape[1],
-        columns[0].shape[1],
-        leaves,
-        programs,
-        partial.most_splits,
-        num_warps=variant.tile.warps,
-        num_stages=variant.tile.stages,
-        enable_fp_fusion=True,
-    )
+    sizes = rows[0].shape[1], columns[0].shape[1], leaves, programs, partial.most_splits
+    options = {"num_warps": variant.tile.warps, "num_stages": variant.tile.stages, "enable_fp_fusion": True}
+    launch = binding.compiled(variant)[(batch * programs * variant.chunks,)]
+    launch(rows, columns, visit.scale, plan, partial.results, *sizes, **options)
     return partial
+
+
+def _fill(name: str, visit: Pass, sum_features: bool, dtype: torch.dtype, outs: tuple[Tensor, ...]) -> None:
+    with torch.cuda.device_of(visit.rows.points):
+        for part, expanded in _by_method(visit):
+            variant = variants.choose(name, part, expanded, sum_features)
+            splits.merge(variant, part, _run(variant, part, dtype), outs)
 
 
 def average(visit: Pass) -> tuple[Tensor, Tensor]:
@@ -57,10 +53,7 @@ def average(visit: Pass) -> tuple[Tensor, Tensor]:
     points = visit.rows.points
     mean = points.new_empty(*points.shape[:2], visit.columns.features.shape[2])
     log_mass = points.new_empty(points.shape[:2], dtype=torch.float64)
-    with torch.cuda.device_of(points):
-        for part, expanded in _by_method(visit):
-            variant = variants.choose("average", part, expanded, True)
-            splits.merge_average(variant, part, _run(variant, part, torch.float64), mean, log_mass)
+    _fill("average", visit, True, torch.float64, (mean, log_mass))
     return mean, log_mass
 
 
@@ -69,10 +62,5 @@ def backward(visit: Pass, sum_features: bool) -> tuple[Tensor, Tensor, Tensor]:
     points = visit.rows.points
     grad_points, grad_bandwidth = points.new_empty(points.shape), points.new_empty(points.shape[:2])
     sums = points.new_empty(*points.shape[:2], visit.columns.features.shape[2] * sum_features)
-    with torch.cuda.device_of(points):
-        for part, expanded in _by_method(visit):
-            variant = variants.choose("backward", part, expanded, sum_features)
-            splits.merge_backward(
-                variant, part, _run(variant, part, points.dtype), grad_points, grad_bandwidth, sums
-            )
+    _fill("backward", visit, sum_features, points.dtype, (grad_points, grad_bandwidth, sums))
     return grad_points, grad_bandwidth, sums

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -23,12 +23,9 @@ LINES = ("chunks", "row_lines", "column_lines", "out_lines", "first_feature", "f
 
 
 def _jit(functions: Iterable[Any], tag: str, **names: Any) -> dict[str, Any]:
-    def without_annotations(function: Any) -> Any:
-        function.__annotations__ = {}
-        return triton.jit(function, do_not_specialize=SIZES)
-
-    # Triton would take annotations for its own types, and its interpreter wants `tl` beside each function.
-    return rebind(functions, without_annotations, tag, xp=language, tl=tl, Any=tl.constexpr(None), **names)
+    # Triton's interpreter wants `tl` beside each function.
+    jit = partial(triton.jit, do_not_specialize=SIZES)
+    return rebind(functions, jit, tag, xp=language, tl=tl, Any=tl.constexpr(None), **names)
 
 
 def _bound(module: ModuleType, tag: str, constants: dict[str, Any], **names: Any) -> ModuleType:

@@ -10,15 +10,9 @@ from typing import Any
 
 import triton.language as tl
 
-ROWS: Any = None
-COLUMNS: Any = None
-AXIS: Any = None  # the axis of a tile along which its columns lie
-DTYPE: Any = None
-WIDTH: Any = None
-STEP: Any = None
-HELD: Any = None
-DIFFERENCES: Any = None
-HALVES: Any = None
+UNBOUND: Any = None
+ROWS = COLUMNS = AXIS = DTYPE = UNBOUND  # AXIS is that of a tile along which its columns lie
+WIDTH = STEP = HELD = DIFFERENCES = HALVES = UNBOUND
 
 DEPTH = tl.constexpr(64)  # Pieces summed at a time, which bounds the rounding error of wide inputs.
 

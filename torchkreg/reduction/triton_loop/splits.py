@@ -33,10 +33,10 @@ class Partial(NamedTuple):
 def allocate(variant: Variant, visit: Pass, dtype: torch.dtype) -> Partial:
     (batch, m, _), n = visit.rows.points.shape, visit.columns.points.shape[1]
     blocks = triton.cdiv(m, variant.tile.rows)
-    # Each split walks the tree for itself, and knows only its own part of the mass that it skips by.
-    thrift = 8 if variant.planned else 1
-    most = max(1, min(MOST_SPLITS, triton.cdiv(n, variant.tile.segment) // thrift))
-    wanted = WARPS // (batch * blocks * variant.chunks * variant.tile.warps * thrift)
+    # With a plan, use fewer splits: each walks the whole tree, and skips by its own part of the mass alone.
+    fewer = 8 if variant.planned else 1
+    most = max(1, min(MOST_SPLITS, triton.cdiv(n, variant.tile.segment) // fewer))
+    wanted = WARPS // (batch * blocks * variant.chunks * variant.tile.warps * fewer)
     affordable = SPLIT_ENTRIES // (batch * blocks * variant.tile.rows * variant.out_lines)
     programs = blocks * max(1, min(wanted, affordable, most))
     return Partial(
@@ -136,43 +136,16 @@ def _merge_backward(
     tl.store(grad_points + coordinates, total, is_coordinate)
 
 
-def _grid_and_sizes(visit: Pass, partial: Partial) -> tuple[tuple[int], tuple[int, ...]]:
-    (batch, programs, lines, _), m = partial.results.shape, visit.rows.points.shape[1]
-    grid = batch * triton.cdiv(m, SPAN.value) * triton.cdiv(lines, STEP.value)
-    return (grid,), (m, lines, programs, partial.most_splits)
-
-
-def merge_average(variant: Variant, visit: Pass, partial: Partial, mean: Tensor, log_mass: Tensor) -> None:
-    """Write the rows that take part, and leave the others as they are."""
-    grid, sizes = _grid_and_sizes(visit, partial)
-    _merge_average[grid](
-        partial.results,
-        visit.rows.count,
-        mean,
-        log_mass,
-        *sizes,
-        mean.shape[2],
-        variant.tile.rows,
-        enable_fp_fusion=False,
-    )
-
-
-def merge_backward(
-    variant: Variant, visit: Pass, partial: Partial, grad_points: Tensor, grad_bandwidth: Tensor, sums: Tensor
-) -> None:
-    """Write the rows that take part, and leave the others as they are."""
-    grid, sizes = _grid_and_sizes(visit, partial)
-    _merge_backward[grid](
-        partial.results,
-        visit.rows.count,
-        visit.scale,
-        visit.rows.points.contiguous(),
-        (grad_points, grad_bandwidth, sums),
-        *sizes,
-        grad_points.shape[2],
-        sums.shape[2],
-        variant.first_sum,
-        variant.tile.rows,
-        variant.expanded,
-        enable_fp_fusion=False,
-    )
+def merge(variant: Variant, visit: Pass, partial: Partial, outs: tuple[Tensor, ...]) -> None:
+    """Write the rows that take part to the loop's results `outs`, and leave the others as they are."""
+    (batch, programs, lines, _), (_, m, width) = partial.results.shape, visit.rows.points.shape
+    grid = (batch * triton.cdiv(m, SPAN.value) * triton.cdiv(lines, STEP.value),)
+    source, sizes = (partial.results, visit.rows.count), (m, lines, programs, partial.most_splits)
+    options = {"ROWS": variant.tile.rows, "enable_fp_fusion": False}
+    if variant.name == "average":
+        _merge_average[grid](*source, *outs, *sizes, outs[0].shape[2], **options)
+    else:
+        points, widths = visit.rows.points.contiguous(), (width, outs[2].shape[2], variant.first_sum)
+        _merge_backward[grid](
+            *source, visit.scale, points, outs, *sizes, *widths, EXPANDED=variant.expanded, **options
+        )

@@ -14,31 +14,13 @@ from torchkreg.reduction.triton_loop.tables import BANDWIDTH, LEVEL, LOG2_E, NOR
 
 INFINITY = tl.constexpr(float("inf"))
 
-ROWS: Any = None
-COLUMNS: Any = None
-AXIS: Any = None
-DTYPE: Any = None
-CHUNKS: Any = None
-SEGMENT: Any = None
-ROW_LINES: Any = None
-COLUMN_LINES: Any = None
-OUT_LINES: Any = None
-FIRST_FEATURE: Any = None
-FIRST_SUM: Any = None
-DOUBLE: Any = None
-EXPANDED: Any = None
-GROUPED: Any = None
-PLANNED: Any = None
-SUM_FEATURES: Any = None
-LINEAR: Any = None  # whether log K is proportional to s
-LEAST_MASS: Any = None
-
-xp: Any = None
-log_profile: Any = None
-slope: Any = None
-least_squared_distance: Any = None
-points: Any = None  # `parts`, bound to the points
-features: Any = None  # and to the features
+UNBOUND: Any = None
+ROWS = COLUMNS = AXIS = DTYPE = CHUNKS = SEGMENT = UNBOUND
+ROW_LINES = COLUMN_LINES = OUT_LINES = FIRST_FEATURE = FIRST_SUM = UNBOUND
+DOUBLE = EXPANDED = GROUPED = PLANNED = SUM_FEATURES = UNBOUND
+LINEAR = LEAST_MASS = UNBOUND  # LINEAR is whether log K is proportional to s
+xp = log_profile = slope = least_squared_distance = UNBOUND
+points = features = UNBOUND  # `parts`, bound to the points and to the features
 
 
 def locate(counts: Any, results: Any, programs: Any, most_splits: Any) -> Any:

@@ -14,6 +14,7 @@ from torchkreg.reduction.passes import Pass
 
 SCALARS = 2  # The lines that come before the points in a table, and before the sums in a result.
 FEW_POINTS, FEW_FEATURES = 16, 8  # Up to these widths, a thread keeps its rows' lines in registers.
+Flags = tuple[bool, bool, bool, bool]  # a variant's `double`, `grouped`, `planned` and `sum_features`
 
 
 class Part(NamedTuple):
@@ -114,13 +115,7 @@ def _tile(points: Part, features: Part, forward: bool, double: bool, most_rows: 
 
 @cache
 def _variant(
-    name: str,
-    kernel: str,
-    flags: tuple[bool, bool, bool, bool],
-    expanded: bool,
-    width: int,
-    outputs: int,
-    few: bool,
+    name: str, kernel: str, flags: Flags, expanded: bool, width: int, outputs: int, few: bool
 ) -> Variant:
     (double, _, planned, _), forward = flags, name == "average"
     points, features = _points(width, expanded), _features(outputs, forward, expanded)

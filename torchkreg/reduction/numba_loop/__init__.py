@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ def _buffers(lane_count: int, dtype: Any, *rows: int) -> list[np.ndarray]:
     size = sum(rows) * lane_count
     memory = np.zeros(size + 16, dtype)
     start = -memory.__array_interface__["data"][0] % 64 // memory.itemsize
-    vectors, ends = memory[start : start + size].reshape(-1, lane_count), np.cumsum(rows)
+    vectors, ends = memory[start : start + size].reshape(-1, lane_count), accumulate(rows)
     return [vectors[end - count : end] for count, end in zip(rows, ends, strict=True)]
 
 

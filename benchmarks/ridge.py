@@ -113,7 +113,8 @@ def gpytorch_progress() -> tuple[float, float]:
 
     with torch.no_grad(), gpytorch.settings.max_preconditioner_size(PEER_RANK), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        setup, (preconditioner, *_) = timed(lazy.add_diagonal(x.new_tensor(WIDE["penalty"]))._preconditioner)
+        system = lazy.add_diagonal(x.new_tensor(WIDE["penalty"]))
+        setup, (preconditioner, *_) = timed(system._preconditioner)  # noqa: SLF001
         one_pass = min(blocks(64), blocks(500)) * len(x) / PEER_ROWS
         limits = {"max_iter": PEER_ITERATIONS, "max_tridiag_iter": 0}
         solution = linear_cg(product, y, tolerance=1e-6, preconditioner=preconditioner, **limits)

@@ -94,7 +94,6 @@ def test_target_columns_of_different_sizes(route, cotangent, dtype):
 
 
 @DTYPES
-@pytest.mark.parametrize("route", ["numba", "plan", "expansion"], indirect=True)
 @pytest.mark.parametrize("offset", [1.1e12, 1e30])
 def test_a_constant_target_column(route, offset, dtype):
     loop, width, bandwidth, _ = route

@@ -51,15 +51,15 @@ def test_the_default_smoother_never_forms_its_weights(monkeypatch):
     query[:3] *= torch.tensor([[1.1], [1.3], [5]])
     model = tk.ExtrinsicSmoother(bandwidth=0.03).fit(x, x[:, 0])
     model.loop = "numba"
-    monkeypatch.delattr(tk.ExtrinsicSmoother, "_equivalent_weights")
+    monkeypatch.delattr(tk.ExtrinsicSmoother, "equivalent_weights")
     assert_describes(model, query, reference.log_weights(query, x, 0.03).softmax(1), 1e-5)
 
 
 def test_other_weights_come_a_tile_at_a_time(monkeypatch):
     x, query = reference.sphere(20_000, 3), reference.sphere(400, 3)
     model, tiles = tk.ExtrinsicSmoother(bandwidth=0.1, kernel="matern32").fit(x, x[:, 0]), []
-    original = model._equivalent_weights
-    monkeypatch.setattr(model, "_equivalent_weights", lambda rows: tiles.append(len(rows)) or original(rows))
+    original = model.equivalent_weights
+    monkeypatch.setattr(model, "equivalent_weights", lambda rows: tiles.append(len(rows)) or original(rows))
     diagnostics.effective_sample_size(model, query)
     assert sum(tiles) == 400
     assert max(tiles) * len(x) <= 2**22
@@ -118,7 +118,7 @@ def test_shapes(shape, degree):
     for function in (diagnostics.effective_sample_size, diagnostics.is_far, diagnostics.distance_to_support):
         assert function(model, query).shape == shape
     assert {t.shape for t in diagnostics.heaviest(model, query)} == {(*shape, 3)}
-    with pytest.raises(ValueError, match="k must be a positive integer"):
+    with pytest.raises(ValueError, match="k must be an integer of at least 1"):
         diagnostics.heaviest(model, query, 0)
 
 

@@ -8,7 +8,6 @@ from torch import nn
 
 import torchkreg as tk
 from tests import shared_data
-from torchkreg.distributed.layer import ShardedLayer
 from torchkreg.uncertainty import Conformal, Interval, conformal
 from torchkreg.uncertainty.quantile import RankedScores
 
@@ -80,7 +79,7 @@ def test_small_samples_are_covered_on_average(n):
 
 def test_too_few_rows_for_the_coverage_are_refused():
     bands = Conformal(tk.ExtrinsicSmoother().fit(*wave(30), sample_weight=torch.arange(30) < 17))
-    with pytest.raises(ValueError, match=r"needs at least 18 rows .* but there are 17"):
+    with pytest.raises(ValueError, match=r"needs at least 18 distinct rows .* but there are 17"):
         bands.interval([0.0])
     assert bands.interval([0.0], 0.8).upper.isfinite().all()
 
@@ -261,8 +260,6 @@ def test_bad_input():
         Conformal(tk.ExtrinsicSmoother())
     with pytest.raises(TypeError, match="got a Linear"):
         Conformal(nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="whole support in one process"):
-        Conformal(type("Sharded", (ShardedLayer, tk.ExtrinsicSmoother), {})())
     bands = Conformal(tk.ExtrinsicSmoother().fit(*wave(50)))
     for coverage in (0, 1, 90, float("nan")):
         with pytest.raises(ValueError, match="coverage must lie between 0 and 1"):

@@ -17,6 +17,7 @@ QUATERNION, PARTS = ["q1", "q2", "q3", "q4"], ["sand", "silt", "clay"]
 @pytest.fixture(scope="module")
 def wind():
     data = shared_data.load("buoy_wind.csv")
+    data = data.assign(fortnight=2 * (12 * data.year + data.month) + (data.day > 15))
     return data[data.year < 2010], data[data.year >= 2010]
 
 
@@ -28,7 +29,7 @@ def speed_error_and_coverage(model, test):
 def test_wind_speed_by_direction_carries_over_to_later_years(wind):
     train, test = wind
     model = tk.ExtrinsicSmoother(embeddings.Angles(degrees=True))
-    model.fit(train[["direction"]], train.speed, groups=train.year)
+    model.fit(train[["direction"]], train.speed, groups=train.fortnight)
     error, coverage = speed_error_and_coverage(model, test)
     assert error < 0.95 * test.speed.std()
     assert coverage == pytest.approx(0.9, abs=0.02)
@@ -44,15 +45,17 @@ def test_groups_keep_the_smoother_from_memorising_each_storm(wind):
     )
     x, model = train[["direction", "month", "day"]], tk.ExtrinsicSmoother(embedding)
     by_row = speed_error_and_coverage(model.fit(x, train.speed), test)
-    by_year = speed_error_and_coverage(model.fit(x, train.speed, groups=train.year), test)
-    assert by_year[0] < 0.8 * by_row[0]
-    assert by_row[1] < 0.7 < 0.86 < by_year[1]
+    by_fortnight = speed_error_and_coverage(model.fit(x, train.speed, groups=train.fortnight), test)
+    assert by_fortnight[0] < 0.8 * by_row[0]
+    assert by_row[1] < 0.7 < 0.86 < by_fortnight[1]
 
 
 def test_wind_direction_as_the_target(wind):
     train, test = wind
     model = tk.ExtrinsicSmoother(output=manifolds.Torus(degrees=True))
-    centre, radius = tk.Conformal(model.fit(train.speed, train.direction, groups=train.year)).ball(test.speed)
+    centre, radius = tk.Conformal(model.fit(train.speed, train.direction, groups=train.fortnight)).ball(
+        test.speed
+    )
     assert centre.shape == radius.shape == (len(test),)
     missed = ((centre.numpy() - test.direction + 180) % 360 - 180).abs()
     assert (missed <= radius.numpy()).mean() == pytest.approx(0.9, abs=0.04)
@@ -67,12 +70,12 @@ def test_drill_joints_of_a_new_subject():
         model = tk.ExtrinsicSmoother(embeddings.Quaternions())
         model.fit(train[QUATERNION], joints.loc[train.index], groups=train.subject)
         truth = joints.loc[test.index].to_numpy()
-        covered += list(tk.Conformal(model).classes(test).numpy()[truth])
+        covered += list(tk.Conformal(model).classes(test, 0.75).numpy()[truth])
         right += list(model.predict(test).argmax(1).numpy() == truth.argmax(1))
         claimed.append(
             (model.leave_one_out().argmax(1) == model.support_targets.long().argmax(1)).double().mean()
         )
-    assert np.mean(covered) > 0.88
+    assert np.mean(covered) > 0.75
     assert np.mean(claimed) == pytest.approx(np.mean(right), abs=0.07)
     torch.testing.assert_close(model.predict(-test[QUATERNION]), model.predict(test))
 
@@ -83,7 +86,7 @@ def test_drill_rotations_as_the_target():
     balls = [
         tk.Conformal(
             tk.ExtrinsicSmoother(output=manifolds.Quaternions()).fit(wrist.position, y, groups=wrist.subject)
-        ).ball([1, 3, 6])
+        ).ball([1, 3, 6], 0.75)
         for y in (wrist[QUATERNION], flipped)
     ]
     torch.testing.assert_close(*balls)

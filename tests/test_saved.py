@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.saved import FOLDER, MODELS, outputs
-from torchkreg.layers.stored import FORMAT_VERSION
+from torchkreg.layers.saving import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -75,7 +75,6 @@ def test_grid_search_finds_the_embedding(adapter):
 
 def test_cv_tunes_on_the_folds_that_scikit_learn_scores():
     x, y, _ = (t.numpy() for t in tk.datasets.holder_regression(120, "circle"))
-    x, y = np.concatenate([x, x[:40]]), np.concatenate([y, y[:40]])
     folds = KFold(4, shuffle=True, random_state=0)
     bandwidth, loss = min(SmootherRegressor(cv=folds).fit(x, y).layer_.curve, key=lambda pair: pair[1])
     scores = cross_val_score(
@@ -88,6 +87,7 @@ def test_cv_tunes_on_the_folds_that_scikit_learn_scores():
 
 def test_groups_are_routed_to_the_fit():
     x, y, _ = (t.numpy().repeat(2, 0) for t in tk.datasets.holder_regression(100, "circle"))
+    x = x + 1e-4 * np.random.default_rng(0).standard_normal(x.shape)
     search = {"cv": GroupKFold(4), "params": {"groups": np.arange(200) // 2}}
     with sklearn.config_context(enable_metadata_routing=True):
         routed, blind = (
@@ -129,7 +129,35 @@ def test_the_layer_takes_a_frames_columns_by_name():
 
 
 def test_a_number_of_folds_keeps_groups_whole():
-    x = np.arange(60.0)
-    layer = SmootherRegressor(cv=3).fit(x[:, None], np.sin(x), groups=x % 6).layer_
-    pairs = zip((layer.support_inputs[:, 0] % 6).tolist(), layer.support_groups.tolist(), strict=True)
-    assert len(set(pairs)) == 6
+    x = np.arange(60.0)[:, None]
+    y, groups = np.sin(x[:, 0] / 3), np.arange(60) // 10
+    layer = SmootherRegressor(cv=3).fit(x, y, groups=groups).layer_
+    bandwidth, loss = min(layer.curve, key=lambda pair: pair[1])
+    options = {"cv": GroupKFold(3), "groups": groups, "scoring": "neg_mean_squared_error"}
+    assert loss == pytest.approx(
+        -cross_val_score(SmootherRegressor(bandwidth=bandwidth), x, y, **options).mean()
+    )
+    assert layer.support_groups.equal(layer.support_inputs[:, 0].long() // 10)
+
+
+def test_folds_are_not_the_units_of_an_interval():
+    x, y, _ = (t.numpy() for t in tk.datasets.holder_regression(120, "circle"))
+    _, lower, upper = tk.Conformal(SmootherRegressor(cv=3).fit(x, y).layer_).interval(x)
+    assert 0.85 < ((lower.numpy() < y) & (y < upper.numpy())).mean() < 1
+
+
+@pytest.mark.parametrize("adapter", REGRESSORS + CLASSIFIERS)
+@pytest.mark.parametrize("cv", [None, 3])
+def test_masked_cells_are_refused_unless_their_row_has_no_weight(adapter, cv):
+    x = np.random.default_rng(0).random((60, 2))
+    y, weights = (x[:, 0] > 0.5) * 1.0, (np.arange(60) != 7) * 1.0
+    clean = adapter(cv=cv).fit(x, y, weights)
+    x[7], y[7] = -9999, -9999
+    masked_x, masked_y = (np.ma.masked_equal(part, -9999) for part in (x, y))
+    for pair in (masked_x, y.clip(0)), (x, masked_y):
+        with pytest.raises(ValueError, match="NaN"):
+            adapter(cv=cv).fit(*pair)
+    with pytest.raises(ValueError, match="NaN"):
+        clean.predict(masked_x)
+    fitted = adapter(cv=cv).fit(masked_x, masked_y, weights)
+    np.testing.assert_allclose(fitted.predict(x[8:]), clean.predict(x[8:]), atol=0.2 if cv else 1e-12)

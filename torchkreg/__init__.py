@@ -6,7 +6,8 @@ from torchkreg.core.kernels import Kernel
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.layers.smoother import ExtrinsicSmoother
-from torchkreg.learning.selection import learn_embedding, select_embedding
+from torchkreg.learning import learn_embedding
+from torchkreg.learning.selection import select_embedding
 from torchkreg.manifolds import frechet_mean
 from torchkreg.tuning.bandwidths import RateRule
 from torchkreg.uncertainty import Conformal

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from torchkreg import manifolds
 from torchkreg.core import checks
+from torchkreg.core.checks import count
 from torchkreg.embeddings import Angles, Directions, LonLat
-from torchkreg.embeddings.checked import count
 from torchkreg.manifolds.linalg import matrix_exp, unpack_symmetric
 
 __all__ = [

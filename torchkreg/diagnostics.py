@@ -8,24 +8,24 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from torchkreg.core import checks
 from torchkreg.core.kernels import is_built_in
+from torchkreg.core.modules import evaluating
 from torchkreg.core.progress import progress
-from torchkreg.embeddings.base import evaluating
 from torchkreg.layers.base import KernelLayer
 from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.reduction import Support
-from torchkreg.reduction.torch_loop import row_slices
-from torchkreg.uncertainty.nearness import Nearness, embedded, reduce, stored_support
+from torchkreg.reduction.neighbours import Neighbours
+from torchkreg.reduction.tiling import row_slices
+from torchkreg.uncertainty.nearness import Nearness, as_predicting, reduce
 
 __all__ = ["Heaviest", "distance_to_support", "effective_sample_size", "heaviest", "is_far"]
 
 # The square of each of these kernels is the same kernel, at this fraction of the bandwidth.
 SQUARED_BANDWIDTH = {"gaussian": math.sqrt(0.5), "laplace": 0.5}
-TREE_COLUMNS = 16  # In more dimensions a k-d tree visits most points.
 
 
 class Heaviest(NamedTuple):
@@ -39,9 +39,9 @@ class Heaviest(NamedTuple):
 def distance_to_support(model: KernelLayer, query: Any) -> Tensor:
     """The distance (...) from `query` (..., *input shape) to the nearest support point, in the embedding.
 
-    It is in float64, and may be short by a tenth of the distance between close neighbours in the support.
+    It is in float64, and is exact to 0.5% of the distance between close neighbours in the support.
     """
-    nearness, (points, shape) = Nearness.of(stored_support(model)), embedded(model, query)
+    nearness, (points, shape) = Nearness.of(model), model.query_points(query)
     return nearness.nearest(points).view(shape)
 
 
@@ -52,7 +52,7 @@ def is_far(model: KernelLayer, query: Any) -> Tensor:
     It does if it is further from the support than 99% of the support's rows are from their nearest
     neighbours in other groups. A distance below both the bandwidth and a tenth of the data's radius is near.
     """
-    nearness, (points, shape) = Nearness.of(stored_support(model)), embedded(model, query)
+    nearness, (points, shape) = Nearness.of(model), model.query_points(query)
     return nearness.is_far(points, model.bandwidth.item()).view(shape)
 
 
@@ -60,19 +60,20 @@ def is_far(model: KernelLayer, query: Any) -> Tensor:
 def effective_sample_size(model: KernelLayer, query: Any) -> Tensor:
     """(Σ l_j)² / Σ l_j² (...) at `query` (..., *input shape), in float64.
 
-    A plain mean of this many independent rows would be as noisy as the prediction. It can be large far from
-    the data, where ridge returns the overall mean, so read it beside `is_far`.
+    A plain mean of this many independent rows would be as noisy as the prediction. Copies count as one.
+    It can be large far from the data, where ridge returns the overall mean, so read it beside `is_far`.
     """
-    support, (points, shape) = stored_support(model), embedded(model, query)
+    support, (points, shape) = as_predicting(model, distinct=True).support, model.query_points(query)
     if _is_local_mean(model) and model.kernel.name in SQUARED_BANDWIDTH:
         bandwidth, name = model.bandwidth.item(), model.kernel.name
         support = support.double() if points.dtype == torch.float64 else support
         squares = support if support.weights is None else _with_squared_weights(support)
         log_squares = reduce(squares, points, bandwidth * SQUARED_BANDWIDTH[name], kernel=name)[1]
         return (2 * reduce(support, points, bandwidth, kernel=name)[1] - log_squares).exp().view(shape)
-    sizes = points.new_empty(len(points), dtype=torch.float64)
+    sizes, copies = points.new_empty(len(points), dtype=torch.float64), model.copies()
 
     def record(rows: slice, weights: Tensor) -> None:
+        weights = weights if copies is None else copies.summed(weights)
         sizes[rows] = (weights.sum(1).square() / weights.square().sum(1)).nan_to_num(0)
 
     _visit_weights(model, points, record)
@@ -82,12 +83,9 @@ def effective_sample_size(model: KernelLayer, query: Any) -> Tensor:
 @torch.no_grad()
 def heaviest(model: KernelLayer, query: Any, k: int = 5) -> Heaviest:
     """The `k` rows of the support, or all if fewer, that weigh most at `query` (..., *input shape)."""
-    if not isinstance(k, int | np.integer) or k < 1:
-        raise ValueError(f"k must be a positive integer; got {k!r}")
-    support, (points, shape) = stored_support(model), embedded(model, query)
-    k = min(k, len(support.points))
-    suits_a_tree = points.is_cpu and points.shape[1] <= TREE_COLUMNS
-    if suits_a_tree and _is_local_mean(model) and support.weights is None:
+    present, (points, shape) = as_predicting(model, distinct=False), model.query_points(query)
+    support, k = present.support, min(checks.count(k, "k"), len(present))
+    if _is_local_mean(model) and support.weights is None and Neighbours(points).suits_a_tree:
         found = _nearest_rows(model, support, points, k)
     else:
         found = Heaviest(*(points.new_empty(len(points), k, dtype=t) for t in (torch.int64, torch.float64)))
@@ -97,7 +95,7 @@ def heaviest(model: KernelLayer, query: Any, k: int = 5) -> Heaviest:
             found.weights[rows] = weights.gather(1, found.rows[rows])
 
         _visit_weights(model, points, record)
-    return Heaviest(found.rows.view(*shape, k), found.weights.view(*shape, k))
+    return Heaviest(present.data.places()[found.rows].view(*shape, k), found.weights.view(*shape, k))
 
 
 def _is_local_mean(model: KernelLayer) -> bool:
@@ -106,7 +104,7 @@ def _is_local_mean(model: KernelLayer) -> bool:
 
 def _with_squared_weights(support: Support) -> Support:
     def build() -> Support:
-        squares = Support(support.points, support.values[:, :1], loop=support.loop, kept=support.kept)
+        squares = Support(support.points, support.values[:, :1], loop=support.loop, cached=True)
         assert support.log_weights is not None
         squares.log_weights = 2 * support.log_weights  # The weights' own squares could underflow.
         return squares
@@ -116,11 +114,8 @@ def _with_squared_weights(support: Support) -> Support:
 
 def _nearest_rows(model: KernelLayer, support: Support, points: Tensor, k: int) -> Heaviest:
     """Every built-in kernel falls with distance, so the nearest rows are the heaviest."""
-    from scipy.spatial import KDTree
-
-    tree = support.derived("k-d tree", lambda: KDTree(support.points.numpy(), balanced_tree=False))
-    found = tree.query(points.numpy(), range(1, k + 1), workers=torch.get_num_threads())
-    (distances, rows), bandwidth = map(torch.from_numpy, found), model.bandwidth.item()
+    distances, rows = support.derived("neighbours", lambda: Neighbours(support.points)).nearest(points, k)
+    bandwidth = model.bandwidth.item()
     log_mass = reduce(support, points, bandwidth, kernel=model.kernel.name)[1]
     log_weights = model.kernel.log_profile((distances / bandwidth).square()) - log_mass[:, None]
     return Heaviest(rows, log_weights.exp())
@@ -130,4 +125,4 @@ def _visit_weights(model: KernelLayer, points: Tensor, record: Callable[[slice, 
     tiles = list(row_slices(len(points), len(model.support_inputs) // 4, points.device))
     with evaluating(model.embedding):
         for rows in progress("weighing the support", tiles):
-            record(rows, model._equivalent_weights(points[rows]))
+            record(rows, model.equivalent_weights(points[rows]))

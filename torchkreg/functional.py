@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torchkreg.core import checks
+from torchkreg.core.data import stand_ins
 from torchkreg.core.kernels import KernelLike, as_kernel
 from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.reduction import Support
-from torchkreg.reduction.torch_loop import LogKernel
+from torchkreg.reduction.dense import LogKernel
 
 __all__ = ["KernelAverage", "kernel_average", "kernel_matrix"]
 
@@ -45,7 +46,7 @@ def kernel_average(
         values: (..., n, C), or (..., n) with one dimension fewer than `points`.
         bandwidth: A positive number, or a tensor of shape () or (...).
         kernel: A name, a `Kernel`, or a function from (distance / bandwidth)² to log K.
-        weights: (..., n), non-negative.
+        weights: (..., n), non-negative. A row of weight 0 is absent, whatever it holds.
         query_groups: (..., m) integers. A query ignores the points of its own group.
         point_groups: (..., n) integers.
         loop: "torch", "numba" or "triton". By default it follows from the device and the size.
@@ -71,10 +72,14 @@ def kernel_average(
         if name.endswith("groups") and tensor is not None and tensor.is_floating_point():
             raise ValueError(f"{name} must hold integers; got {tensor.dtype}")
     checks.require_rows(values, "values")
-    if validate:
-        checks.require_finite(values, "values", values.ndim - 1)
-        if weights is not None:
+    if weights is not None:
+        if validate:
             checks.require_weights(weights, "weights")
+        if not (validate and weights.all()):
+            points, values = (_without_absent(rows, weights) for rows in (points, values))
+    if validate:
+        checks.require_finite(points, "points", points.ndim - 1)
+        checks.require_finite(values, "values", values.ndim - 1)
     dtype = checks.precision(query, points, values)
     query_groups, point_groups = (None if t is None else t.long() for t in (query_groups, point_groups))
     weights = None if weights is None else weights.to(checks.precision(weights))
@@ -94,9 +99,17 @@ def kernel_matrix(
     validate: bool = True,
 ) -> Tensor:
     """K between `query` (..., m, D) and `points` (..., n, D), as a differentiable float64 (..., m, n)."""
-    bandwidth = _checked(query, points, bandwidth, validate and is_concrete())
+    validate = validate and is_concrete()
+    bandwidth = _checked(query, points, bandwidth, validate)
+    if validate:
+        checks.require_finite(points, "points", points.ndim - 1)
     with without_autocast(query.device):
-        return LogKernel(points, bandwidth, as_kernel(kernel), torch.float64).in_tiles(query).exp_()
+        return LogKernel(points, bandwidth, as_kernel(kernel)).in_tiles(query).exp_()
+
+
+def _without_absent(rows: Tensor, weights: Tensor) -> Tensor:
+    shape = torch.broadcast_shapes(rows.shape[:-1], weights.shape)
+    return stand_ins(rows.expand(*shape, -1), weights.expand(shape))
 
 
 def _checked(query: Tensor, points: Tensor, bandwidth: float | Tensor, validate: bool) -> Tensor:
@@ -112,7 +125,6 @@ def _checked(query: Tensor, points: Tensor, bandwidth: float | Tensor, validate:
     checks.require_batches(query.shape[:-2], points.shape[:-2], "points")
     if validate:
         checks.require_finite(query, "query", query.ndim - 1)
-        checks.require_finite(points, "points", points.ndim - 1)
     if not isinstance(bandwidth, Tensor):
         number = checks.positive_number(bandwidth, "bandwidth") if is_concrete() else bandwidth
         return torch.full((), number, dtype=torch.float64, device=points.device)

@@ -1,6 +1,5 @@
 """torchmetrics for predictions on a manifold. They sum in float64, and merge exactly across ranks."""
 
-import warnings
 from typing import Any
 
 import geoopt
@@ -10,7 +9,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from torchkreg.core import checks
-from torchkreg.manifolds import NotUniqueWarning, frechet_mean
+from torchkreg.estimators.embedded import geodesic_r2
 from torchkreg.manifolds.output import OutputSpace
 
 __all__ = ["GeodesicError", "GeodesicR2"]
@@ -37,7 +36,7 @@ class _GeodesicMetric(Metric):
         if targets.ndim == 1 and space.manifold.check_point(targets[:, None]):
             predictions, targets = predictions[:, None], targets[:, None]
         predictions, targets = (
-            space.check(points.detach().double(), name).unsqueeze(0).flatten(0, -1 - space.point_ndim)
+            space.check(points.detach(), name).double().unsqueeze(0).flatten(0, -1 - space.point_ndim)
             for points, name in ((predictions, "predictions"), (targets, "targets"))
         )
         return space.squared_distance(predictions, targets), targets
@@ -113,9 +112,4 @@ class GeodesicR2(_GeodesicMetric):
         if not any(map(len, parts)):
             return self.total * torch.nan
         targets = dim_zero_cat(self.entries).view(-1, *self.point_shape.tolist())
-        if (targets == targets[0]).all():
-            return (self.total == 0).double()
-        space = self._space(targets.device)
-        with warnings.catch_warnings(action="ignore", category=NotUniqueWarning):  # All give the same sum.
-            mean = frechet_mean(space.manifold, targets)
-        return 1 - self.total / space.squared_distance(mean, targets).sum()
+        return geodesic_r2(self._space(targets.device), self.total, targets)

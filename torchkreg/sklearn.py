@@ -6,6 +6,7 @@ tunes on those folds, at no extra cost in fits. The fitted layer is `layer_`.
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -13,25 +14,29 @@ import geoopt
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, check_cv
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import nn
 
 from torchkreg.core import checks
 from torchkreg.core.kernels import KernelLike
+from torchkreg.core.labels import with_stand_ins
+from torchkreg.estimators.embedded import geodesic_r2
 from torchkreg.layers.base import KernelLayer
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
+from torchkreg.layers.intake import as_data
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.layers.smoother import ExtrinsicSmoother
-from torchkreg.manifolds import frechet_mean
 from torchkreg.solvers import Limits
 from torchkreg.tuning.bandwidths import RateRule
 
 __all__ = ["KernelRidgeClassifier", "KernelRidgeRegressor", "SmootherClassifier", "SmootherRegressor"]
 
-_ARRAYS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
+# The layers look for NaN themselves, since a row of weight 0 may hold any.
+_ARRAYS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32], "ensure_all_finite": False}
 
 
 class _Adapter(BaseEstimator):
@@ -41,40 +46,46 @@ class _Adapter(BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit on `X` (n, ...) and `y` (n, ...). `groups` (n,) are left out whole, or passed to `cv`."""
         fitted = type(self)(**self.get_params(deep=False))  # Kept apart, so that a failure changes nothing.
-        X, y = fitted._validate(X, y)
+        X, y = self._validate(fitted, checks.unmasked(X), checks.unmasked(y, object), sample_weight)
         check_consistent_length(X, y, groups)
-        if sample_weight is not None:
-            sample_weight = checks.as_tensor(sample_weight, "sample_weight")
-            checks.require_shape(sample_weight, "sample_weight", (len(X),), "one weight for each row of X")
-            checks.require_weights(sample_weight, "sample_weight")
+        weights: Any = checks.as_weights(sample_weight, (len(X),))
+        groups = left_out = None if groups is None else checks.as_groups(groups, "groups").numpy()
         if self.cv is not None:
             cv = GroupKFold(self.cv) if groups is not None and isinstance(self.cv, Integral) else self.cv
-            splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups)
-            X, y, sample_weight, groups = _merge_copies(X, y, sample_weight, _folds(splits, len(X)))
+            folds = _folds(check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups), len(X))
+            rows, weights = _merged(X, y, weights, folds)
+            X, y, left_out, groups = X[rows], y[rows], folds[rows], None if groups is None else groups[rows]
         layer = self.LAYER(**deepcopy({k: v for k, v in self.get_params(deep=False).items() if k != "cv"}))
-        fitted.layer_ = layer.fit(X, fitted._targets(y), sample_weight=sample_weight, groups=groups)
+        fitted.layer_ = layer.fit(X, self._targets(fitted, y), sample_weight=weights, groups=left_out)
+        if (
+            self.cv is not None
+        ):  # Folds serve tuning. They are not the independent units that intervals count.
+            layer.store(replace(layer.stored, groups=None if groups is None else torch.from_numpy(groups)))
         if hasattr(fitted, "feature_names_in_"):  # So that the layer, too, takes a frame's columns by name.
             layer.columns = fitted.feature_names_in_.tolist()
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(fitted.__dict__)
         return self
 
-    def _validate(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    @staticmethod
+    def _validate(fitted: Any, X: Any, y: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError
 
-    def _targets(self, y: np.ndarray) -> np.ndarray:
+    @staticmethod
+    def _targets(fitted: Any, y: np.ndarray) -> np.ndarray:
         return y
 
     def _call(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        result = getattr(self.layer_, method)(validate_data(self, X, reset=False, **_ARRAYS))
+        result = getattr(self.layer_, method)(validate_data(self, checks.unmasked(X), reset=False, **_ARRAYS))
         return result.numpy(force=True) if isinstance(result, torch.Tensor) else result
 
 
 class _Regressor(RegressorMixin, _Adapter):
-    def _validate(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    @staticmethod
+    def _validate(fitted: Any, X: Any, y: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
         separately = {**_ARRAYS, "ensure_min_samples": 2}, {**_ARRAYS, "ensure_2d": False}
-        return validate_data(self, X, y, validate_separately=separately)
+        return validate_data(fitted, X, y, validate_separately=separately)
 
     def predict(self, X: Any) -> np.ndarray:
         """Predictions (m, *target shape) at `X` (m, ...)."""
@@ -84,18 +95,19 @@ class _Regressor(RegressorMixin, _Adapter):
         """R² on `X` (m, ...) and `y` (m, ...). With an `output`, it is geodesic, about the Fréchet mean."""
         check_is_fitted(self)
         layer: KernelLayer = self.layer_
+        X = validate_data(self, checks.unmasked(X), reset=False, **_ARRAYS)
+        data = as_data(X, y, sample_weight, layer.output, layer.device).without_absent()
+        predictions, y = layer.predict(data.inputs), data.targets.double()
         if layer.output is None:
-            return super().score(X, y, sample_weight)
-        check_consistent_length(X, y, sample_weight)
-        pair = torch.from_numpy(self.predict(X)), checks.as_tensor(y, "y").double()
-        predictions, y = (points[:, None] if points.ndim == 1 else points for points in pair)
-        checks.require_shape(y, "y", predictions.shape, "one target for each prediction")
-        y = layer.output.check(y, "y")
-        weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False)
-        weights = checks.as_tensor(weights, "sample_weight").double()
-        mean = frechet_mean(layer.output.manifold, y, weights)
-        error, variance = (weights @ layer.errors(p, y) for p in (predictions, mean.expand_as(y)))
-        return float(1 - error / variance) if variance > 0 else float(error == 0)
+            return float(
+                r2_score(
+                    *(t.reshape(len(t), -1).numpy(force=True) for t in (y, predictions)),
+                    sample_weight=data.weights,
+                )
+            )
+        predictions, y = (points[:, None] if points.ndim == 1 else points for points in (predictions, y))
+        weights = y.new_ones(len(y)) if data.weights is None else data.weights.double()
+        return geodesic_r2(layer.output, layer.errors(predictions, y) @ weights, y, weights).item()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -104,14 +116,13 @@ class _Regressor(RegressorMixin, _Adapter):
 
 
 class _Classifier(ClassifierMixin, _Adapter):
-    def _validate(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        X, y = validate_data(self, X, y, ensure_min_samples=2, **_ARRAYS)
+    @staticmethod
+    def _validate(fitted: Any, X: Any, y: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+        y = y if weights is None or y is None else with_stand_ins(y, weights)
+        X, y = validate_data(fitted, X, y, ensure_min_samples=2, **_ARRAYS)
         check_classification_targets(y)
+        fitted.classes_ = np.unique(y)
         return X, y
-
-    def _targets(self, y: np.ndarray) -> np.ndarray:
-        self.classes_ = np.unique(y)
-        return y
 
 
 class SmootherRegressor(_Regressor):
@@ -149,8 +160,9 @@ class SmootherClassifier(_Classifier):
     ) -> None:
         self.embedding, self.bandwidth, self.kernel, self.cv = embedding, bandwidth, kernel, cv
 
-    def _targets(self, y: np.ndarray) -> np.ndarray:
-        return (super()._targets(y)[:, None] == self.classes_).astype(np.uint8)
+    @staticmethod
+    def _targets(fitted: Any, y: np.ndarray) -> np.ndarray:
+        return (y[:, None] == fitted.classes_).astype(np.uint8)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's share (m, classes) of the kernel weight at `X` (m, ...)."""
@@ -241,11 +253,10 @@ def _folds(splits: Any, rows: int) -> np.ndarray:
     return folds
 
 
-def _merge_copies(X: np.ndarray, y: np.ndarray, weights: Any, folds: np.ndarray) -> tuple[np.ndarray, ...]:
-    """One weighted row for all copies in a fold, so that weights and copies lead to the very same search."""
+def _merged(X: np.ndarray, y: np.ndarray, weights: Any, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One row for all equal ones in a fold, and its weight, so that weights and repeats tune alike."""
     labels = np.unique(y, return_inverse=True)[1]
     table = np.column_stack([folds, X.reshape(len(X), -1), labels.reshape(len(X), -1)])
     _, first, merged = np.unique(table, axis=0, return_index=True, return_inverse=True)
     totals = np.bincount(merged.ravel(), weights).astype(float)
-    rows = first[totals > 0]
-    return X[rows], y[rows], totals[totals > 0], folds[rows]
+    return first[totals > 0], totals[totals > 0]

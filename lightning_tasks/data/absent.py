@@ -34,6 +34,6 @@ def original_numbers(rows: NDArray | None) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if rows is None or not (found := re.fullmatch(r"(.* in row )(\d+)(.*)", str(error), re.DOTALL)):
+        if rows is None or not (found := re.fullmatch(r"(.* row )(\d+)(.*)", str(error), re.DOTALL)):
             raise
         raise ValueError(f"{found[1]}{rows[int(found[2])]}{found[3]}") from None

@@ -5,22 +5,18 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
 from lightning_tasks.arguments import plain
-from lightning_tasks.data import sources
+from lightning_tasks.data import absent, sources
 from lightning_tasks.data.batches import Batches
 from lightning_tasks.data.csv_file import Dialect
 from lightning_tasks.data.rows import Rows
-from torchkreg.distributed import is_sharded
-from torchkreg.embeddings.checked import size
-
-if TYPE_CHECKING:
-    from lightning_tasks.base import LayerModule
+from torchkreg.core.checks import size
 
 Source = str | Path | Any
 Names = list[str | int] | str | int  # YAML reads a name such as 2024 as a number.
@@ -93,7 +89,7 @@ class KernelDataModule(LightningDataModule):
         self._read: dict[str, tuple[sources.Columns, Rows]] = {}
         self._place = {"step": 0}
 
-    def rows(self, role: str, task: "LayerModule") -> Rows:
+    def rows(self, role: str, task: Any) -> Rows:
         """The rows for "train", "val", "test" or "predict", checked for the `task`."""
         splits = role in ("train", "val") and self.held_out > 0
         read = "train" if splits else role
@@ -101,15 +97,17 @@ class KernelDataModule(LightningDataModule):
         if source is None:
             raise ValueError(f"the data module has no {read} data: pass {read}=... (--data.{read})")
         if read not in self._read or not _covers(*self._read[read], columns):
-            self._read[read] = columns, sources.read(source, read, columns, self.dialect, self.num_workers)
+            rows = sources.read(source, read, columns, self.dialect, self.num_workers)
+            self._read[read] = columns, rows.with_copies_grouped() if read == "train" else rows
         rows, name = self._read[read][1], sources.title(source, read)
         rows = replace(rows, x=self._cast(rows.x))
         if isinstance(rows.y, Tensor):
-            rows = replace(rows, y=self._targets(rows.y, role, task, name))
+            with absent.original_numbers(rows.present):
+                rows = replace(rows, y=self._targets(rows.y, role, task, name))
         rows = rows.split(self.held_out, self.seed)[role == "val"] if splits else rows
         return task.weighted(rows) if role == "train" else rows
 
-    def _columns(self, role: str, task: "LayerModule") -> sources.Columns:
+    def _columns(self, role: str, task: Any) -> sources.Columns:
         inputs = _in_known_order(self.inputs, task.facts.inputs)
         if role == "predict":
             return sources.Columns(inputs, [], None, None, False)
@@ -120,7 +118,7 @@ class KernelDataModule(LightningDataModule):
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(getattr(torch, self.dtype)) if self.dtype and tensor.is_floating_point() else tensor
 
-    def _targets(self, y: Tensor, role: str, task: "LayerModule", name: str) -> Tensor:
+    def _targets(self, y: Tensor, role: str, task: Any, name: str) -> Tensor:
         shape = self.target_shape
         if role != "train" and task.layer.is_fitted:
             shape = task.layer.support_targets.shape[1:]
@@ -175,7 +173,7 @@ class KernelDataModule(LightningDataModule):
         if not task.layer.is_fitted:
             return
         x, stored = self.rows("train", task).x, task.layer.support_inputs.cpu()
-        x = task.layer.shards.own(x, task.layer.shard_rows) if is_sharded(task.layer) else x
+        x = x[task.layer.ranks.own(task.layer.ranks.counts(stored))] if task.layer.ranks.size > 1 else x
         if not x.to(stored.dtype).equal(stored):
             raise ValueError(
                 f"the task was not fitted with this val={self.held_out} of these rows held out, so it may "

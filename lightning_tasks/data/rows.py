@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
 from torchkreg.core import checks
-from torchkreg.distributed.layer import spread_rows
+from torchkreg.core.copies import first_copies
+from torchkreg.core.sampling import seeded, shuffled, stratified
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Rows:
         inputs: The names of the columns or arrays that `x` came from.
         targets: The same for `y`.
         dataset: Where training reads each input afresh, so that random transforms apply.
+        present: Each row's index in the source, if rows of weight 0 were dropped from it.
     """
 
     x: Tensor
@@ -31,6 +33,7 @@ class Rows:
     inputs: list[str] | None = None
     targets: list[str] | None = None
     dataset: Dataset | None = None
+    present: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -40,7 +43,7 @@ class Rows:
         parts = {name: getattr(self, name) for name in ("x", "y", "groups", "weights")}
         taken: dict[str, Any] = {name: None if part is None else part[index] for name, part in parts.items()}
         dataset = None if self.dataset is None else Subset(self.dataset, np.arange(len(self))[index].tolist())
-        return replace(self, **taken, dataset=dataset)
+        return replace(self, **taken, dataset=dataset, present=None)
 
     @property
     def has_named_inputs(self) -> bool:
@@ -53,29 +56,31 @@ class Rows:
 
     def sample(self, most: int, seed: int) -> Tensor:
         """The rising indices of about `most` rows, among which every row has support outside its group."""
-        rows = spread_rows(len(self), most, torch.Generator().manual_seed(seed))
-        if len(rows) > 1 and self.groups is None and self.weights is None:
+        rows = stratified(len(self), most, seeded(seed))
+        if ((seen := self.ids(rows)) != seen[0]).any():
             return rows
-        seen = self.ids(rows if self.weights is None else rows[self.weights[rows] > 0])
-        return rows if (seen != seen[:1]).any() else torch.cat([rows, self._two_groups]).unique()
+        return torch.cat([rows, self._two_groups]).unique()
 
     @cached_property
     def _two_groups(self) -> Tensor:
-        """Two rows with weight, from different groups."""
-        rows = torch.arange(len(self)) if self.weights is None else self.weights.nonzero()[:, 0]
-        others = rows[self.ids(rows) != self.ids(rows[:1])]
-        if not len(others):
-            raise ValueError(
-                "leave-one-out needs at least two rows, in different groups, with positive weight"
-            )
-        return torch.stack([rows[0], others[0]])
+        """Two rows from different groups."""
+        ids = self.ids(torch.arange(len(self)))
+        if not len(others := (ids != ids[0]).nonzero()[:, 0]):
+            raise ValueError(checks.TWO_GROUPS)
+        return torch.tensor([0, others[0]])
+
+    def with_copies_grouped(self) -> Self:
+        """These rows, with each copy in the group of its original, so that neither predicts the other."""
+        y = self.y if isinstance(self.y, Tensor) else checks.as_groups(self.y, "y")
+        first = first_copies(self.x, y)
+        return self if first is None else replace(self, groups=self.ids(first))
 
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
         """The rest, and about `share` of the rows at random. Both keep their order, and share no group."""
         _, members, sizes = self.ids(torch.arange(len(self))).unique(return_inverse=True, return_counts=True)
         if len(sizes) < 3:
             raise ValueError(f"holding out rows needs at least three, in different groups; got {len(sizes)}")
-        order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(seed))
+        order = shuffled(len(sizes), "cpu", seeded(seed))
         count = int((sizes[order].cumsum(0) - sizes[order] / 2 <= share * len(self)).sum())
         held = torch.isin(members, order[: min(max(count, 1), len(sizes) - 2)])
         return self[(~held).nonzero()[:, 0]], self[held.nonzero()[:, 0]]

@@ -139,7 +139,7 @@ def _from_columns(table: Mapping[str, Any], columns: Columns, name: str) -> Rows
             first = columns.targets[0]
             y = _labels(table[first], titles[first]) if columns.classify else joined(columns.targets)
         rows = _rows(joined(columns.inputs), y, groups, weights)
-    return replace(rows, inputs=columns.inputs, targets=columns.targets)
+    return replace(rows, inputs=columns.inputs, targets=columns.targets, present=present)
 
 
 def _from_parts(parts: list[Any], role: str, classify: bool, name: str) -> Rows:
@@ -153,13 +153,13 @@ def _from_parts(parts: list[Any], role: str, classify: bool, name: str) -> Rows:
     groups, weights = ((table.get(key), titles[key]) for key in ("groups", "weights"))
     with absent.original_numbers(present):
         y = (_labels if classify else numbers)(table["y"], titles["y"]) if "y" in table else None
-        return _rows(numbers(table["x"], titles["x"]), y, groups, weights)
+        return replace(_rows(numbers(table["x"], titles["x"]), y, groups, weights), present=present)
 
 
 def _from_dataset(dataset: Dataset, role: str, classify: bool, workers: int, name: str) -> Rows:
     parts, present = datasets.stacked(dataset, 1 if role == "predict" else None, workers, name)
     with absent.original_numbers(present):
-        rows = _from_parts(parts, role, classify, name)
+        rows = replace(_from_parts(parts, role, classify, name), present=present)
     if isinstance(dataset, IterableDataset):
         return rows
     return replace(rows, dataset=dataset if present is None else Subset(dataset, present.tolist()))
@@ -187,8 +187,7 @@ def _rows(x: Tensor, y: Any, groups: tuple[Any, str], weights: tuple[Any, str]) 
 
 def _labels(data: Any, name: str) -> NDArray:
     """As an array, a masked label would pass for its hidden value, and a NaN among strings for "nan"."""
-    if np.ma.is_masked(data):
-        data = np.ma.filled(data.astype(object), np.nan)
-    elif isinstance(data, list | tuple) and any(isinstance(label, str) for label in data):
+    data = checks.unmasked(data, object)
+    if isinstance(data, list | tuple) and any(isinstance(label, str) for label in data):
         labels(np.array(data, object), name)
     return labels(data, name)

@@ -153,7 +153,7 @@ def test_the_row_is_counted_across_chunks():
         (lambda: e.Angles(degrees=True, period=24), "not both"),
         (lambda: e.Angles(True), "integer"),
         (lambda: e.Scale(0), "at least 1"),
-        (lambda: e.Scale(None), "integer"),
+        (lambda: e.Scale(2.5), "integer"),
         (lambda: e.LowRank(2, 3), "at most features"),
         (lambda: e.Hyperbolic(c=-1), "positive"),
         (lambda: e.Product(e.LonLat(), [0, 1]), "pairs"),

@@ -10,6 +10,7 @@ import torch
 
 from lightning_tasks import KernelDataModule
 from tests.lightning import cases
+from torchkreg.layers.saving import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "checkpoints"
 NAMES = ["sphere", "classes", "ridge", "discriminant"]
@@ -19,7 +20,7 @@ QUERY = cases.data("scalar", 3, seed=1, dtype=torch.float32)[0]
 def main():
     FOLDER.mkdir(exist_ok=True)
     for name in NAMES:
-        if (path := FOLDER / f"{name}.ckpt").exists():
+        if (path := FOLDER / f"{name}-{FORMAT_VERSION}.ckpt").exists():
             continue
         # A firm penalty, so that rounding moves little.
         options = {"penalty": 0.1} if name in ("ridge", "discriminant") else {}

@@ -9,6 +9,8 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
+from unittest.mock import patch
 
 import geoopt
 import numpy as np
@@ -23,8 +25,17 @@ from torch.utils.data import DataLoader
 
 from lightning_tasks import KernelDataModule, PredictionWriter
 from tests.lightning import cases
-from torchkreg import ExtrinsicSmoother, KernelRidge, KernelRidgeDiscriminant, distributed
+from torchkreg import (
+    Conformal,
+    ExtrinsicSmoother,
+    KernelRidge,
+    KernelRidgeDiscriminant,
+    RateRule,
+    distributed,
+)
 from torchkreg.metrics import GeodesicError, GeodesicR2
+from torchkreg.solvers import SOLVERS, Solution, Solver
+from torchkreg.solvers.problem import bordered, fit_rows
 
 FIXED = {"bandwidth": 0.3, "penalty": 0.1, "tolerance": 1e-11}
 LAYERS = {
@@ -34,8 +45,76 @@ LAYERS = {
     "cg": ("vector", partial(KernelRidge, solver="cg", max_rank=8, **FIXED)),
     "nystrom": ("scalar", partial(KernelRidge, solver="nystrom", max_rank=9, **FIXED)),
     "tuned_ridge": ("vector", partial(KernelRidge, bandwidth=0.1, tolerance=1e-11)),
+    "exact": ("vector", partial(KernelRidge, solver="exact", **FIXED)),
+    "low_rank": ("vector", partial(KernelRidge, solver="low_rank", **FIXED)),
+    "rule": ("scalar", partial(ExtrinsicSmoother, bandwidth=RateRule())),
+    "balanced": ("classes", partial(KernelRidgeDiscriminant, class_weight="balanced", **FIXED)),
     "discriminant": ("classes", partial(KernelRidgeDiscriminant, class_weight={"top": 2}, **FIXED)),
 }
+
+
+class Dense(Solver):
+    """A solver as the architecture page describes one. It knows nothing of ranks."""
+
+    name = "dense"
+
+    def inverse(self, right_hand_side):
+        problem, points = self.problem, self.problem.operator.points
+        system = problem.operator.block(points, points) + (self.penalty / problem.weights).diag()
+        return bordered(partial(torch.linalg.solve, system), right_hand_side, problem.intercept)
+
+    def solve(self):
+        return Solution(fit_rows(self.problem, self.inverse), None, self.report())
+
+    def sweep(self):
+        self.swept.append(len(self.problem))
+        return SOLVERS["exact"](self.problem, self.penalty).sweep()
+
+    swept: ClassVar[list] = []
+
+
+def added_solver_job(rank, folder):
+    (x, y), query = cases.data("vector", 60), cases.data("vector", 9, seed=1)[0]
+    y = y + 0.3 * (50 * x[:, :1]).sin()  # Noise, for a penalty at which rounding moves little.
+    with patch.dict(SOLVERS, dense=Dense), patch.object(Dense, "swept", []):
+        model = KernelRidge(solver="dense")
+        (model if rank is None else distributed.shard(model)).fit(own(rank, x, 13), own(rank, y, 13))
+        assert (model.report.solver, model.report.exact, set(Dense.swept)) == ("dense", False, {60})
+        (outputs := model(own(rank, query, 7))).sin().sum().backward()
+    torch.testing.assert_close(
+        joined(rank, outputs), KernelRidge().fit(x, y).predict(query), rtol=0, atol=1e-4
+    )
+    return {"outputs": joined(rank, outputs), "gradient": summed(rank, model.log_penalty.grad)}
+
+
+def copies_job(rank, folder):
+    """The second shard is a copy of the first, but for a row of weight 0."""
+    x, y = (rows[torch.arange(61) % 30] for rows in cases.data("vector", 30))
+    query, weights, result = cases.data("vector", 9, seed=1)[0], torch.arange(61) < 60, {}
+    y[60] = torch.nan
+    for model in ExtrinsicSmoother(), KernelRidge(bandwidth=0.5, tolerance=1e-11):
+        model = model if rank is None else distributed.shard(model)
+        model.fit(own(rank, x, 30), own(rank, y, 30), sample_weight=own(rank, weights, 30))
+        result[type(model).__name__] = joined(rank, model.predict(own(rank, query, 7)))
+        if isinstance(model, ExtrinsicSmoother):
+            result["left out"] = joined(rank, model.leave_one_out())
+    return result
+
+
+def wrapped_job(rank, folder):
+    """torch's DDP, around a module that holds a sharded layer, with shards of equal length."""
+    (x, y), query, result = cases.data("vector", 60), cases.data("vector", 8, seed=1)[0], {}
+    for layer in ExtrinsicSmoother(cases.network(), bandwidth=0.3), KernelRidge(cases.network(), **FIXED):
+        model = nn.Sequential(layer.fit(x, y))
+        if rank is not None:
+            distributed.shard(layer)
+            model = nn.parallel.DistributedDataParallel(model)
+            with pytest.raises(RuntimeError, match="whole_state_dict"):
+                type(layer)(cases.network()).load_state_dict(layer.state_dict())
+        for _ in range(2):
+            (outputs := model(own(rank, query, 4))).square().mean().backward()
+        result[type(layer).__name__] = joined(rank, outputs), layer.log_bandwidth.grad
+    return result
 
 
 def own(rank, rows, cut):
@@ -142,16 +221,16 @@ def refusals_job(rank, folder):
         x, y = cases.data("scalar", 6)
         for model, message in (
             (ExtrinsicSmoother(output=geoopt.Sphere(), mean="frechet"), "mean='extrinsic'"),
-            (KernelRidge(solver="exact"), "'cg' or 'nystrom'"),
-            (KernelRidgeDiscriminant(class_weight="balanced"), "as a dict"),
             (ExtrinsicSmoother(bandwidth=1).fit(x[:1], y[:1]), "1 rows cannot be sharded over 2"),
         ):
             with pytest.raises(ValueError, match=message):
                 distributed.shard(model)
-        with pytest.raises(ValueError, match="must be integers"):
+        with pytest.raises(ValueError, match="groups must be a rectangular array of numbers"):
             distributed.shard(ExtrinsicSmoother()).fit(x, y, groups=list("aabbcc"))
         with pytest.raises(ValueError, match="no support left"):
             distributed.shard(ExtrinsicSmoother()).fit(x, y, groups=[1] * 6)
+        with pytest.raises(ValueError, match="whole support in one process"):
+            Conformal(distributed.shard(ExtrinsicSmoother().fit(x, y)))
         (task := cases.task("scalar", None)).layer.fit(x, y)
         with pytest.raises(TypeError, match="sampler repeats"):
             trainer(rank).predict(task, DataLoader(x))
@@ -166,6 +245,9 @@ TASKS = [
 JOBS = {
     **{name: partial(layer_job, name) for name in LAYERS},
     "metrics": metrics_job,
+    "added solver": added_solver_job,
+    "copies": copies_job,
+    "wrapped": wrapped_job,
     **{"-".join(map(str, task)): partial(task_job, *task) for task in TASKS},
     "refusals": refusals_job,
 }

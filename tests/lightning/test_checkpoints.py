@@ -98,8 +98,9 @@ def test_training_goes_on_from_the_trained_bandwidth_not_the_final_one():
 
 
 @pytest.mark.parametrize("name", make_checkpoints.NAMES)
-def test_checkpoints_of_the_first_release_load_and_resume(name):
-    path = make_checkpoints.FOLDER / f"{name}.ckpt"
+@pytest.mark.parametrize("version", range(1, make_checkpoints.FORMAT_VERSION + 1))
+def test_checkpoints_of_every_release_load_and_resume(name, version):
+    path = make_checkpoints.FOLDER / f"{name}-{version}.ckpt"
     task = type(cases.task(name, None)).load_from_checkpoint(path)
     expected = torch.tensor(json.loads(path.with_suffix(".json").read_text()))
     torch.testing.assert_close(cases.outputs(task, make_checkpoints.QUERY), expected, atol=1e-4, rtol=0)

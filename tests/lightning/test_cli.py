@@ -104,7 +104,7 @@ def test_a_checkpoint_knows_how_the_training_rows_were_taken():
 
 @pytest.mark.parametrize("model", [[], ["--model.embedding={type: Scale, features: 2}"]])
 def test_a_checkpoint_and_a_file_are_enough_to_resume(tables, model, monkeypatch, capsys):
-    monkeypatch.setattr("lightning_tasks.cli.DEFAULT_EPOCHS", 3)
+    monkeypatch.setattr("lightning_tasks.cli.command.DEFAULT_EPOCHS", 3)
     run(FIT, *model, *(["--trainer.max_epochs=2"] if model else []))
     write("more.csv", [["y", "id", "b", "a"], *([10 * a, f"r{a}", a % 3, a] for a in range(15))])
     resume = "fit --ckpt_path model.ckpt --data.train more.csv --save model.ckpt --overwrite"
@@ -118,19 +118,19 @@ def test_a_checkpoint_and_a_file_are_enough_to_resume(tables, model, monkeypatch
 
 @pytest.mark.parametrize("name", make_checkpoints.NAMES)
 def test_checkpoints_of_the_first_release_resume(name, monkeypatch):
-    monkeypatch.setattr("lightning_tasks.cli.DEFAULT_EPOCHS", 3)
+    monkeypatch.setattr("lightning_tasks.cli.command.DEFAULT_EPOCHS", 3)
     x, y = cases.data(name, 24, dtype=torch.float32)
     y = y.reshape(24, -1).tolist()
     targets = [f"y{k}" for k in range(len(y[0]))]
     write("train.csv", [["a", "b", "c", *targets], *(a + b for a, b in zip(x.tolist(), y, strict=True))])
-    path = make_checkpoints.FOLDER / f"{name}.ckpt"  # It was trained on tensors, and so knows no names.
+    path = make_checkpoints.FOLDER / f"{name}-1.ckpt"  # It was trained on tensors, and so knows no names.
     run("fit --data.train train.csv --save 3.ckpt", f"--ckpt_path={path}", f"--data.targets={targets}")
     run("fit --data.train train.csv --save 6.ckpt --ckpt_path 3.ckpt")
     assert [torch.load(f"{steps}.ckpt")["global_step"] for steps in (3, 6)] == [3, 6]
 
 
 def test_any_file_that_is_no_checkpoint_gets_a_message(tables):
-    whole = (make_checkpoints.FOLDER / "ridge.ckpt").read_bytes()
+    whole = (make_checkpoints.FOLDER / "ridge-1.ckpt").read_bytes()
     np.savez("arrays.npz", x=np.ones(3))
     others = torch.ones(3), [1], {"task": "ours"}, torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).state_dict()
     for number, other in enumerate(others):

@@ -366,6 +366,13 @@ def test_a_target_off_the_manifold_is_found_before_rows_are_held_out():
         KernelDataModule((y, y), val=0.5).rows("train", SmootherTask(output="Sphere"))
 
 
+def test_a_target_off_the_manifold_keeps_its_number_below_absent_rows():
+    y = torch.eye(3).repeat(3, 1)
+    y[[0, 7]] *= 2
+    with pytest.raises(ValueError, match="row 7 is not on the Sphere"):
+        KernelDataModule((y, y, None, torch.arange(9))).rows("train", SmootherTask(output="Sphere"))
+
+
 def test_held_out_rows_share_no_group_with_the_rest():
     x = torch.arange(100)
     data = KernelDataModule((x, x, x % 20), val=0.2)

@@ -11,7 +11,8 @@ import torch
 
 from tests.lightning import cases, ranks
 from torchkreg import KernelRidge, distributed
-from torchkreg.distributed.layer import spread_rows
+from torchkreg.core.sampling import stratified
+from torchkreg.estimators.ridge import Fit
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def test_two_ranks_equal_one_process(name, folder, tmp_path):
 def test_a_state_dict_from_two_ranks_loads_on_one_and_needs_no_solve(name, folder, monkeypatch):
     kind, make = ranks.LAYERS[name]
     (model := make(cases.network())).load_state_dict(torch.load(folder / f"{name}.pt"))
-    monkeypatch.setattr(KernelRidge, "_choose", lambda *_: pytest.fail("it solved again"))
+    monkeypatch.setattr(Fit, "_solved", lambda *_: pytest.fail("it solved again"))
     expected = torch.load(folder / "rank0.pt")[name]["outputs"]
     torch.testing.assert_close(cases.outputs(model, cases.data(kind, 9, seed=1)[0]), expected)
 
@@ -71,7 +72,7 @@ def test_sharding_needs_a_process_group():
 @pytest.mark.parametrize(("total", "most"), [(10, 7), (50, 4), (5, 9)])
 def test_sampled_rows_are_distinct_and_equally_likely(total, most):
     generator = torch.Generator().manual_seed(0)
-    draws = torch.stack([spread_rows(total, most, generator) for _ in range(2000)])
+    draws = torch.stack([stratified(total, most, generator) for _ in range(2000)])
     assert (draws.diff() > 0).all()
     shares = draws.flatten().bincount(minlength=total) / 2000
     torch.testing.assert_close(shares, torch.full((total,), min(1.0, most / total)), atol=0.04, rtol=0)

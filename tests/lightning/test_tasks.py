@@ -57,9 +57,17 @@ def test_a_step_is_the_weighted_leave_one_out_loss(grouped):
 
 
 @pytest.mark.parametrize("cls", [SmootherTask, RidgeTask])
+def test_no_row_sees_its_copies_in_training_or_validation(cls):
+    x, y = (noise.repeat_interleave(4, 0) for noise in (torch.randn(60, 3), torch.randn(60).sign()))
+    task, record = cls(Scale(), bandwidth=0.02, support_size=120), Losses()
+    (run := trainer(max_epochs=1, callbacks=record)).fit(task, KernelDataModule((x, y), 0.3, batch_size=100))
+    assert min(*record.losses, run.callback_metrics["val_loss"]) > 0.6
+
+
+@pytest.mark.parametrize("cls", [SmootherTask, RidgeTask])
 def test_no_row_sees_its_group_in_a_sampled_support(cls):
     x, y = (noise.repeat_interleave(4, 0) for noise in (torch.randn(40, 3), torch.randn(40).sign()))
-    losses = []
+    x, losses = x + 1e-4 * torch.randn_like(x), []
     for groups in (None, torch.arange(160) // 4):
         task, record = cls(Scale(3), bandwidth=0.02, support_size=120), Losses()
         data = KernelDataModule((x, y, groups), batch_size=80)

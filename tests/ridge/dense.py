@@ -45,3 +45,7 @@ def sample(n, width=2, targets=2, noise=0.1):
 
 def close(got, expected, tolerance=1e-9):
     torch.testing.assert_close(got.double(), expected.double(), rtol=0, atol=tolerance)
+
+
+def problem_of(model):
+    return model.estimator().left_out_problem(model.embedded(distinct=True), model.bandwidth)

@@ -13,6 +13,7 @@ from tests.ridge import dense
 from tests.ridge.dense import close, sample
 from torchkreg import ConvergenceError, Kernel, KernelRidge
 from torchkreg.embeddings import Scale
+from torchkreg.estimators.ridge import Fit
 from torchkreg.solvers import SOLVERS
 
 each_solver = pytest.mark.parametrize("solver", SOLVERS)
@@ -26,8 +27,8 @@ def fitted(n=40, embedding=None, **options):
 @pytest.fixture
 def solves(monkeypatch):
     """The name of each solver that has made coefficients."""
-    names, keep = [], KernelRidge._keep
-    monkeypatch.setattr(KernelRidge, "_keep", lambda m, s, key: (names.append(s.name), keep(m, s, key)))
+    names, solved = [], Fit._solved
+    monkeypatch.setattr(Fit, "_solved", lambda fit, solver: names.append(solver.name) or solved(fit, solver))
     return names
 
 

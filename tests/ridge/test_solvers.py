@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.ridge import dense
-from tests.ridge.dense import close, sample
+from tests.ridge.dense import close, problem_of, sample
 from torchkreg import KernelRidge
 from torchkreg.core.errors import ConvergenceError
 from torchkreg.solvers import KernelOperator, choice, cholesky, memory
@@ -29,7 +29,7 @@ def test_predictions_match_the_definition(solver, intercept, weighted):
     model.fit(x, y, sample_weight=weights)
     hat = dense.hat(query, x, 1.5, 0.03, weights, intercept)
     close(model.predict(query), hat @ y, ACCURACY[solver])
-    close(model._equivalent_weights(query), hat, ACCURACY[solver])
+    close(model.equivalent_weights(query), hat[:, model.present().places()], ACCURACY[solver])
     assert (model.report.solver, model.report.exact) == (solver, solver == "exact")
 
 
@@ -49,12 +49,15 @@ def test_leave_one_out_equals_refitting(solver, intercept, grouping):
     groups = {"rows": None, "uneven": torch.randint(25, (70,)), "large": torch.arange(70) % 2}[grouping]
     model = KernelRidge(bandwidth=1.5, penalty=0.05, intercept=intercept, solver=solver)
     model.fit(x, y, sample_weight=weights, groups=groups)
+    present = weights > 0
+    expected = dense.refitted(x, y, 1.5, 0.05, weights, groups, intercept=intercept)
     if solver == "cg":
-        fold = folds(model._problem(model._stored_support(), groups), 10)
+        fold, groups = folds(problem_of(model), 10), None if groups is None else groups[present]
         assert groups is None or all(len(fold[groups == group].unique()) == 1 for group in groups)
         assert model.report.leave_one_out == "10-fold"
-        groups = fold
-    expected = dense.refitted(x, y, 1.5, 0.05, weights, groups, intercept=intercept)
+        expected[present] = dense.refitted(
+            x[present], y[present], 1.5, 0.05, weights[present], fold, intercept=intercept
+        )
     close(model.leave_one_out(), expected, 10 * ACCURACY[solver])
     with torch.no_grad():
         close(model.leave_one_out(), expected, 10 * ACCURACY[solver])
@@ -86,7 +89,7 @@ def test_path_equals_refitting(solver, intercept, grouping):
 def test_the_path_of_conjugate_gradients_is_held_out_and_says_so():
     x, y = sample(400, 4, 1)
     model = KernelRidge(bandwidth=2, penalty=1, solver="cg").fit(x, y)
-    path, held = model.path([0.01, 1.0]), folds(model._problem(model._stored_support()), 5) == 0
+    path, held = model.path([0.01, 1.0]), folds(problem_of(model), 5) == 0
     assert (path.solver, path.exact) == ("cg", False)
     for k, penalty in enumerate([0.01, 1.0]):
         error = dense.predict(x[held], x[~held], y[~held], 2, penalty) - y[held]
@@ -109,9 +112,12 @@ def test_gradients_match_those_of_the_definition(solver, intercept, job):
     if job == "predict":
         got, expected = model(query), dense.predict(embedding(query), embedding(x), y, *settings, intercept)
     else:
-        groups = folds(model._problem(model._stored_support(), groups), 10) if solver == "cg" else groups
-        got = model.leave_one_out()
-        expected = dense.refitted(embedding(x), y, *settings, groups, intercept=intercept)
+        rows = weights > 0
+        groups = folds(problem_of(model), 10) if solver == "cg" else None if groups is None else groups[rows]
+        got = model.leave_one_out()[rows]
+        expected = dense.refitted(
+            embedding(x)[rows], y[rows], *settings[:2], weights[rows], groups, intercept=intercept
+        )
     direction = torch.randn_like(got)
     for a, b in zip(*(torch.autograd.grad(f, leaves, direction) for f in (got, expected)), strict=True):
         close(a, b, 300 * ACCURACY[solver])
@@ -136,7 +142,7 @@ def test_a_float32_factor_is_used_only_where_refinement_makes_it_exact(
     operator = KernelOperator(x, x.new_tensor(2), KernelRidge().kernel)
     inverse = cholesky.Cholesky(operator, x.new_full((600,), penalty))
     alpha = inverse(y)
-    assert inverse.factor.dtype == dtype
+    assert inverse.factor(inverse.rough)[0].dtype == dtype
     close(dense.gram(x, x, 2) @ alpha + penalty * alpha, y, 1e-12 / penalty)
 
 

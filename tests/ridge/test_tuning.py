@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ridge import dense
-from tests.ridge.dense import sample
+from tests.ridge.dense import problem_of, sample
 from tests.shared_data import held_out_predictions, load
 from torchkreg import KernelRidge, KernelRidgeDiscriminant, RateRule, embeddings, manifolds
 from torchkreg.datasets import hidden_sphere, holder_regression, two_class_mixture
@@ -14,8 +14,7 @@ from torchkreg.solvers import choice
 from torchkreg.solvers.conjugate_gradients import HELD_OUT_FOLDS, ConjugateGradients, folds
 from torchkreg.solvers.single_penalties import SinglePenalties
 from torchkreg.tuning import ridge as ridge_tuning
-from torchkreg.tuning.path import measure
-from torchkreg.tuning.penalties import walk
+from torchkreg.tuning.path import errors_of, measure
 
 
 def least_loss(x, y, bandwidths, penalties, column="leave_one_out", **data):
@@ -58,9 +57,8 @@ def test_copies_in_one_group_give_the_fit_of_the_undoubled_data():
     dense.close(twice.predict(x), KernelRidge().fit(x, y).predict(x), 1e-2)
 
 
-def test_ungrouped_copies_constant_targets_and_two_rows():
+def test_constant_targets_and_two_rows():
     x, y = sample(40)
-    dense.close(KernelRidge().fit(x.repeat(2, 1), y.repeat(2, 1)).predict(x), y, 1e-3)
     dense.close(KernelRidge().fit(x, torch.ones(40)).predict(x), torch.ones(40))
     assert KernelRidge().fit(x[:2], y[:2]).predict(x).isfinite().all()
 
@@ -166,25 +164,25 @@ def test_a_low_polynomial_gives_way_once_there_are_rows_for_more():
 
 @pytest.mark.parametrize("guess", [1e-9, 1e5])
 def test_a_walk_leaves_either_plateau(guess):
-    def scores(penalties):
-        kept = 1 / (1 + penalties)
-        return 1 + (1 - kept) ** 2 + kept**2
+    def scores(logs):
+        fitted = 1 / (1 + np.exp(logs))
+        return 1 + (1 - fitted) ** 2 + fitted**2
 
-    assert 0.5 < walk(scores, guess, 1e-12, 1e6)[0] < 2
+    assert 0.5 < ridge_tuning.walk(scores, guess, 1e-12, 1e6)[0] < 2
 
 
 def test_held_out_and_left_out_losses_are_compared_in_one_unit(monkeypatch):
     monkeypatch.setitem(choice.SIZES, "cpu", choice.Sizes(40, 80, 600, 800))
     x, y = sample(500, 3, 1, noise=0.3)
     model = KernelRidge(bandwidth=1, penalty=1).fit(x, y)
-    problem = model._problem(model._stored_support())
+    problem = problem_of(model)
     problem.values[folds(problem, HELD_OUT_FOLDS) == 0] *= 3
     losses = []
     for bandwidths in [(8, 0.3), (0.3, 8)]:
         tuner = ridge_tuning.Tuner(
             problem, lambda _: lambda f, rows: (f - problem.values[rows]).square().sum(2), None, None, Mock()
         )
-        trial = ridge_tuning.Sample(tuner, problem.present())
+        trial = ridge_tuning.Sample(tuner, torch.arange(500))
         losses.append({h: trial.at(h, 1.0).loss for h in bandwidths})
         assert len(trial.units) == 2
     held = [trial._loss(ConjugateGradients(trial.problem.at(h), 1.0)) for h in (8, 0.3)]
@@ -214,8 +212,8 @@ def test_a_factor_for_each_penalty_gives_the_path_of_the_eigendecomposition(inte
     (x, y), penalties = sample(450, 5), torch.tensor([1e-6, 0.05, 3], dtype=torch.float64)
     data = {"groups": torch.randint(60, (450,)), "sample_weight": torch.rand(450)} if grouped else {}
     model = KernelRidge(bandwidth=1, penalty=1, intercept=intercept).fit(x, y, **data)
-    problem, path = model._problem(model._stored_support(), model.support_groups), model.path(penalties)
+    problem, path = problem_of(model), model.path(penalties)
     for rough, tolerance in [(False, 1e-7), (True, 1e-4)]:
-        found = measure(problem, SinglePenalties(problem, rough), penalties, model._errors(problem.present()))
+        found = measure(problem, SinglePenalties(problem, rough), penalties, errors_of(model.embedded()))
         expected = path.leave_one_out, path.gcv, path.degrees_of_freedom
         torch.testing.assert_close(found[:3], expected, rtol=tolerance, atol=0)

@@ -1,7 +1,7 @@
 import torch
 
 from tests.saved import FOLDER, MODELS, outputs
-from torchkreg.layers.stored import FORMAT_VERSION
+from torchkreg.layers.saving import FORMAT_VERSION
 
 torch.manual_seed(0)
 x = torch.randn(24, 2, dtype=torch.float64)

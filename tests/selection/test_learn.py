@@ -171,7 +171,7 @@ def test_rows_without_weight_have_no_say(embedding):
 @pytest.mark.parametrize("sizes", [[1] * 50, [3, 4, 5], [900, 1, 1, 1], [7] * 30])
 def test_held_out_groups_are_whole_and_every_batch_can_leave_one_out(sizes):
     groups = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    rows = Rows(tk.ExtrinsicSmoother(bandwidth=1).fit(groups, groups, groups=groups))
+    rows = Rows(tk.ExtrinsicSmoother(bandwidth=1).fit(groups, groups, groups=groups).stored)
     training, held = rows.split(2000)
     assert 0 < len(held) < len(training) == len(groups) - len(held)
     assert not torch.isin(groups[held], groups[training]).any()

@@ -154,7 +154,7 @@ def test_a_state_dict_loads_into_an_unfitted_or_a_fitted_model(dtype):
     x, y = torch.randn(50, 2, dtype=dtype), torch.randn(50, dtype=dtype)
     model = ExtrinsicSmoother(embeddings.Scale(2), kernel="matern32", degree=1)
     state = reloaded(model.fit(x, y, sample_weight=y.abs(), groups=torch.arange(50) // 2).state_dict())
-    assert state["format_version"] == 1
+    assert state["format_version"] == 2
     for other in ExtrinsicSmoother(embeddings.Scale(2)), ExtrinsicSmoother(embeddings.Scale(2)).fit(X, Y):
         other.load_state_dict(state)
         assert other.predict(x).equal(model.predict(x))

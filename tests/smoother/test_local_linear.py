@@ -104,8 +104,8 @@ def test_the_frechet_estimate_balances_the_reference_weights(name, degree):
     )
     predictions = model.fit(x, y).predict(query)
     assert manifold.check_point_on_manifold(predictions)
-    pulls = manifold.logmap(predictions[:, None].expand(9, *y.shape), y.expand(9, *y.shape)).flatten(2)
-    assert (shares[:, None] @ pulls).abs().max() < 1e-6
+    cotangents = manifold.logmap(predictions[:, None].expand(9, *y.shape), y.expand(9, *y.shape)).flatten(2)
+    assert (shares[:, None] @ cotangents).abs().max() < 1e-6
     torch.testing.assert_close(predictions, frechet_mean(manifold, y, shares))
     episodes = model(torch.stack([query, query]), torch.stack([x, x]), torch.stack([y, y]))
     torch.testing.assert_close(episodes[1], predictions)

@@ -43,7 +43,7 @@ def test_shared_distances_give_the_curve_of_the_plain_loop(degree, monkeypatch):
     plain.loop = "torch"
     plain.fit(x, x.sin() + 0.3 * y, **options)
     monkeypatch.setattr(Support, "average", None)
-    monkeypatch.setattr("torchkreg.reduction.support.small_mean", None)
+    monkeypatch.setattr("torchkreg.reduction.support.LogKernel", None)
     shared = ExtrinsicSmoother(degree=degree).fit(x, x.sin() + 0.3 * y, **options)
     ours, theirs = dict(shared.curve), dict(plain.curve)
     grid = ours.keys() & theirs.keys()
@@ -90,7 +90,11 @@ def test_boolean_targets_tune_as_zeros_and_ones():
 
 @pytest.mark.parametrize("best", [-17.3, 0.4, 25.1])
 def test_the_range_widens_when_the_best_lies_at_its_edge(best):
-    assert search.minimise(lambda x: 1 + (x - best) ** 2, [1, 0, -1], 1)[0] == pytest.approx(best, abs=1e-2)
+    for basins in (0, 3):
+        found = search.minimise(
+            lambda x: 10 + (np.array(x) - best) ** 2, [1, 0, -1], 1, (-30, 30), basins=basins
+        )
+        assert found.x == pytest.approx(best, abs=1e-2)
 
 
 @pytest.mark.parametrize("degree", [0, 1])

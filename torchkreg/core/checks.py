@@ -1,11 +1,23 @@
 """Turn users' data into tensors, and refuse what is wrong with a message that names the cause."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+TWO_GROUPS = (
+    "leave-one-out needs at least two rows, in different groups, with positive weight, that are not copies"
+)
+
+
+def unmasked(data: Any, dtype: type = float) -> Any:
+    """`data` with NaN in any masked cells, which NumPy's conversions would silently uncover."""
+    if isinstance(data, list | tuple) and data and np.ma.isMaskedArray(data[0]):
+        data = np.ma.array(data)
+    return np.ma.filled(data.astype(dtype), np.nan) if np.ma.is_masked(data) else data
 
 
 def as_tensor(data: Any, name: str) -> Tensor:
@@ -16,7 +28,7 @@ def as_tensor(data: Any, name: str) -> Tensor:
         tensor = torch.stack(list(data))
     else:
         try:
-            array = np.ma.filled(data.astype(float), np.nan) if np.ma.is_masked(data) else np.asarray(data)
+            array = np.asarray(unmasked(data))
             array = array.astype(float) if array.dtype == object else array
             tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
@@ -32,15 +44,38 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if hasattr(tensor, "manifold") else tensor
 
 
-def first_row(wrong: Tensor, leading: int) -> str:
-    index = wrong.nonzero()[0, :leading].tolist() or [0]
-    return f"row {index[-1]}" + (f" of batch {tuple(index[:-1])}" if len(index) > 1 else "")
+def column_names(data: Any) -> list[str] | None:
+    return [str(column) for column in data.columns] if hasattr(data, "columns") else None
 
 
-def require_finite(tensor: Tensor, name: str, leading: int = 1) -> None:
-    """`leading` counts the batch dimensions and the rows."""
+def by_name(data: Any, columns: list[str] | None, name: str) -> Any:
+    """The `columns` of a data frame, or of one of its rows, in that order. Other data are left alone."""
+    if columns is None or isinstance(data, Tensor):
+        return data
+    labels = getattr(data, "columns", None)
+    if labels is None and hasattr(data, "iloc"):  # A series is a row if its labels are names of columns.
+        named = len(columns) > 1 and any(isinstance(label, str) for label in data.index)
+        covers = set(columns) <= set(map(str, data.index)) and (len(columns) > 1 or len(data) == 1)
+        labels = data.index if named or covers else None
+    if labels is None or [str(label) for label in labels] == columns:
+        return data
+    known = {str(label): label for label in labels}
+    if missing := [column for column in columns if column not in known]:
+        raise ValueError(f"{name} lacks the columns {missing}, which the model was fitted on")
+    return data[[known[column] for column in columns]]
+
+
+def first_row(wrong: Tensor, leading: int, places: Tensor | None = None) -> str:
+    *batch, row = wrong.nonzero()[0, :leading].tolist() or [0]
+    return f"row {row if places is None else int(places[row])}" + (
+        f" of batch {tuple(batch)}" if batch else ""
+    )
+
+
+def require_finite(tensor: Tensor, name: str, leading: int = 1, places: Tensor | None = None) -> None:
+    """`leading` counts the batch dimensions and the rows. `places` are the rows' numbers for the user."""
     if not math.isfinite(tensor.sum().item()) and (wrong := ~tensor.isfinite()).any():
-        raise ValueError(f"{name} has a NaN or infinite value in {first_row(wrong, leading)}")
+        raise ValueError(f"{name} has a NaN or infinite value in {first_row(wrong, leading, places)}")
 
 
 def require_rows(tensor: Tensor, name: str) -> None:
@@ -76,7 +111,7 @@ def with_support(mean: Tensor, log_mass: Tensor, validate: bool) -> Tensor:
     if alone.any():
         raise ValueError(
             f"the query in {first_row(alone, alone.ndim)} has no support left without its own group; "
-            "leave-one-out needs at least two rows, in different groups, with positive weight"
+            + TWO_GROUPS
         )
     return mean
 
@@ -91,11 +126,51 @@ def positive_number(value: Any, name: str) -> float:
     return number
 
 
+def count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
+    return int(value)
+
+
+def size(value: Any, name: str, least: int = 1) -> int | None:
+    """A `count` that may be left None."""
+    return None if value is None else count(value, name, least)
+
+
+def one_of(value: Any, name: str, options: Iterable[Any]) -> Any:
+    """The option that equals `value`."""
+    for option in (options := list(options)):
+        if value == option:
+            return option
+    raise ValueError(f"{name} must be one of {', '.join(map(str, options))}; got {value!r}")
+
+
+def as_weights(
+    weights: Any, rows: tuple[int, ...], validate: bool = True, device: torch.device | None = None
+) -> Tensor | None:
+    if weights is None:
+        return None
+    weights = as_tensor(weights, "sample_weight")
+    require_shape(weights, "sample_weight", rows, "one weight for each row of x")
+    if validate:
+        require_weights(weights, "sample_weight")
+    return weights.to(device, precision(weights))
+
+
+def as_ids(groups: Any, name: str, rows: tuple[int, ...], device: torch.device) -> Tensor:
+    """Groups that must be integers already, since they are matched with others."""
+    ids = as_tensor(groups, name)
+    if ids.is_floating_point():
+        raise ValueError(f"{name} must hold integers; got {ids.dtype}")
+    require_shape(ids, name, rows, "one group for each row")
+    return ids.to(device, torch.int64)
+
+
 def as_groups(groups: Any, name: str) -> Tensor:
     """Integer ids from labels of any kind. Integers keep their values."""
     if isinstance(groups, Tensor) and not groups.is_floating_point():
         return groups.long()
-    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else unmasked(groups, object))
     if labels.dtype.kind in "iub":
         return torch.from_numpy(labels.astype(np.int64))
     ids: dict[Any, int] = {}
@@ -114,5 +189,9 @@ def cast(tensor: Tensor, target: torch.dtype | torch.device) -> Tensor:
 
 def precision(*tensors: Tensor) -> torch.dtype:
     """The dtype that sums over these data run in: float32, unless they hold float64 or only integers."""
-    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
-    return torch.float64 if torch.float64 in floats or not floats else torch.float32
+    narrow = False
+    for tensor in tensors:
+        if tensor.dtype is torch.float64:
+            return torch.float64
+        narrow = narrow or tensor.is_floating_point()
+    return torch.float32 if narrow else torch.float64

@@ -123,3 +123,8 @@ def as_kernel(kernel: KernelLike) -> Kernel:
 
 def is_built_in(kernel: Kernel) -> bool:
     return kernel.name in KERNELS and KERNELS[kernel.name].log_profile is kernel.log_profile
+
+
+def signature(kernel: Kernel) -> list[float]:
+    """A few values of K, which tell apart kernels of one name."""
+    return kernel.log_profile(xp.tensor([0.1, 0.7, 3, 20], dtype=xp.float64)).exp().tolist()

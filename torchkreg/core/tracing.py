@@ -1,19 +1,24 @@
 """What the surrounding torch machinery lets code do."""
 
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 
 
 def is_concrete() -> bool:
     """Whether code may branch on tensor values: not under compile, export or a `torch.func` transform."""
-    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    return not (torch.compiler.is_compiling() or _are_functorch_transforms_active())
 
 
 def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0  # noqa: SLF001
 
 
 def is_traced() -> bool:
@@ -35,3 +40,22 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     kind = device.type
     on = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if on else nullcontext()
+
+
+def untraced(tensors: Iterable[Tensor], may_break_graph: bool) -> Callable[[Callable[[], Any]], Any] | None:
+    """A way out of a tracer, to run eager code on `tensors`. None if those are traced themselves."""
+    if torch.compiler.is_compiling():
+        return _uncompiled if may_break_graph and not torch.compiler.is_exporting() else None
+    traced = any(
+        is_functorch_wrapped_tensor(t) or forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+    return None if traced else _untransformed
+
+
+def _uncompiled(function: Callable[[], Any]) -> Any:
+    return torch.compiler.disable(function)()
+
+
+def _untransformed(function: Callable[[], Any]) -> Any:
+    with temporarily_clear_interpreter_stack():
+        return function()

@@ -1,12 +1,16 @@
 """What the layers need to know about an embedding, whether ours or any other module."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from torchkreg.core.checks import cast, precision
+from torchkreg.core.checks import cast, precision, require_finite
+from torchkreg.core.tracing import is_concrete
+
+# Rows, and numbers of input, embedded at a time without a graph. They bound a network's activations.
+CHUNK_ROWS, CHUNK_ELEMENTS = 2**13, 2**22
 
 
 class Embedding(nn.Module):
@@ -43,16 +47,45 @@ def embed(embedding: nn.Module, rows: Tensor) -> Tensor:
     return embedding(cast(rows, dtype))
 
 
-def embed_in_chunks(embedding: nn.Module, rows: Tensor, step: int) -> Tensor:
-    """`embed`, `step` rows at a time. An error counts its row from the first of all."""
+def points_of(
+    embedding: nn.Module | None,
+    inputs: Tensor,
+    leading: int,
+    name: str,
+    validate: bool,
+    places: Tensor | None = None,
+) -> Tensor:
+    """Points (*leading dimensions, D). The embedding always sees a plain batch of rows.
+
+    Errors call the inputs `name`, and number their rows by `places`.
+    """
+    if embedding is None:
+        points = cast(inputs, precision(inputs))
+        return points if points.ndim == leading + 1 else points.flatten(leading)
+    rows = inputs.reshape(math.prod(inputs.shape[:leading]), *inputs.shape[leading:])
+    chunks: Sequence[Tensor] = [rows]
+    if not torch.is_grad_enabled() and is_concrete() and len(rows) > 64 and is_repeatable(embedding):
+        chunks = rows.split(max(1, min(CHUNK_ROWS, CHUNK_ELEMENTS // rows[0].numel())))
     parts: list[Tensor] = []
-    try:
-        for part in rows.split(step):
-            parts.append(embed(embedding, part))
-    except InvalidInputError as error:
-        name, row, reason = error.args
-        raise InvalidInputError(name, step * len(parts) + row, reason) from None
-    return torch.cat(parts)
+    for chunk in chunks:
+        try:
+            part = embed(embedding, chunk)
+        except InvalidInputError as error:
+            row = error.args[1] + sum(map(len, parts))
+            raise InvalidInputError(
+                error.args[0], row if places is None else int(places[row]), error.args[2]
+            ) from None
+        if not isinstance(part, Tensor) or part.shape[:1] != chunk.shape[:1]:
+            got = f"shape {tuple(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
+            raise ValueError(
+                f"the embedding must return a tensor with a row for each of {len(chunk)} inputs; got {got}"
+            )
+        parts.append(part)
+    points = parts[0] if len(parts) == 1 else torch.cat(parts)
+    points = points.reshape(*inputs.shape[:leading], math.prod(points.shape[1:]))
+    if validate:
+        require_finite(points, f"the embedding of {name}", leading, places)
+    return points
 
 
 def _foreign(embedding: nn.Module) -> list[nn.Module]:
@@ -80,16 +113,3 @@ def input_dtype(embedding: nn.Module | None, inputs: Tensor) -> torch.dtype:
             if parameter.is_floating_point():
                 return parameter.dtype
     return precision(inputs)
-
-
-@contextmanager
-def evaluating(embedding: nn.Module | None) -> Iterator[None]:
-    """Switch off dropout and batch statistics, then give each module its own mode back."""
-    training = [] if embedding is None else [module for module in embedding.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -58,22 +58,30 @@ def describe(embedding: nn.Module) -> dict[str, Any]:
     if isinstance(embedding, Product):
         return {"type": name, "parts": [describe(p) for p in embedding.parts], "columns": embedding.columns}
     if isinstance(embedding, nn.Sequential):
-        return {"type": name, "parts": [describe(p) for p in embedding], "names": list(embedding._modules)}
-    if isinstance(embedding, CheckedEmbedding):
-        return {"type": name, **embedding.arguments()}
-    return {"type": name, **{key: _plain(embedding, key) for key in _argument_names(type(embedding))}}
+        return {"type": name, "parts": [describe(p) for p in embedding], "names": list(_children(embedding))}
+    return {"type": name, **arguments_of(embedding)}
 
 
-def _argument_names(cls: type[nn.Module]) -> list[str]:
-    ignored = ("args", "kwargs", "device", "dtype")
-    return [name for name in inspect.signature(cls).parameters if name not in ignored and name[0] != "_"]
+def _children(module: nn.Module) -> list[str]:
+    """Unlike `named_children`, this lists a module that is used twice under both its names."""
+    return [name for name, _ in module.named_modules(remove_duplicate=False) if name and "." not in name]
+
+
+def arguments_of(module: nn.Module) -> dict[str, Any]:
+    """The constructor's arguments, as far as our modules and torch's keep them. A user's tell nothing."""
+    if isinstance(module, CheckedEmbedding | Product):
+        return module.arguments()
+    if not type(module).__module__.startswith("torch.nn.modules."):
+        return {}
+    names = [name for name in inspect.signature(type(module)).parameters if name[0] != "_"]
+    return {n: _plain(module, n) for n in names if n not in ("device", "dtype") and hasattr(module, n)}
 
 
 def _plain(layer: nn.Module, key: str) -> Any:
     def convert(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [convert(entry) for entry in value]
-        return value.item() if hasattr(value, "item") else value  # NumPy's scalars are not plain.
+        return value.tolist() if hasattr(value, "tolist") else value  # NumPy's scalars are not plain.
 
     return layer.bias is not None if key == "bias" else convert(getattr(layer, key))
 

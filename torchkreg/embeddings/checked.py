@@ -1,6 +1,9 @@
 """What our embeddings share: precision, and the refusal of inputs that are not points of their space."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,16 +13,17 @@ from torchkreg.core import checks
 from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.embeddings.base import Embedding, InvalidInputError
 
-
-def count(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
-    return int(value)
+_marks_invalid = ContextVar("marks_invalid", default=False)
 
 
-def size(value: Any, name: str, least: int = 1) -> int | None:
-    """A constructor's size argument, which None leaves to the data."""
-    return None if value is None else count(value, name, least)
+@contextmanager
+def marking_invalid() -> Iterator[None]:
+    """In this thread, an input outside an embedding's space gives a row of NaN rather than an error."""
+    token = _marks_invalid.set(True)
+    try:
+        yield
+    finally:
+        _marks_invalid.reset(token)
 
 
 class CheckedEmbedding(Embedding):
@@ -92,7 +96,8 @@ class CheckedEmbedding(Embedding):
         wrong = broken | (points.detach() * 0).sum(-1).isnan()
         if (outside := self._outside(cleaned.detach())) is not None:
             wrong = wrong | outside
-        if not (self.validate and is_concrete() and (x.is_cpu or not torch.is_grad_enabled())):
+        may_wait = self.validate and is_concrete() and (x.is_cpu or not torch.is_grad_enabled())
+        if not may_wait or _marks_invalid.get():
             return points.masked_fill(wrong.unsqueeze(-1), torch.nan)
         if wrong.any():
             row = int(wrong.flatten().nonzero()[0])

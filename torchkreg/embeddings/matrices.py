@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchkreg import manifolds
 from torchkreg.core import checks
-from torchkreg.embeddings import checked
 from torchkreg.embeddings.checked import CheckedEmbedding
 from torchkreg.embeddings.vectors import unit
 from torchkreg.manifolds.linalg import identity_like, polar_with_ties, symmetric_part
@@ -20,7 +19,7 @@ _SPD = manifolds.SymmetricPositiveDefinite()
 
 class _Square(CheckedEmbedding):
     def __init__(self, n: int | None = None, *, flat: bool = False) -> None:
-        super().__init__(checked.size(n, "n"), checked.size(n, "n"), flat=flat)
+        super().__init__(checks.size(n, "n"), checks.size(n, "n"), flat=flat)
 
     def _dimension(self, *shape: Any) -> int:
         if shape[0] != shape[1]:
@@ -88,7 +87,7 @@ class Subspaces(CheckedEmbedding):
     requirement = "Its columns must be linearly independent."
 
     def __init__(self, n: int | None = None, k: int | None = None, *, flat: bool = False) -> None:
-        super().__init__(checked.size(n, "n", 2), checked.size(k, "k"), flat=flat)
+        super().__init__(checks.size(n, "n", 2), checks.size(k, "k"), flat=flat)
 
     def _map(self, x: Tensor) -> Tensor:
         basis, dependent = polar_with_ties(unit(x, -2).nan_to_num(0.0))
@@ -117,7 +116,7 @@ class Shapes(CheckedEmbedding):
         self, landmarks: int | None = None, dim: int = 2, *, size: bool | float = False, flat: bool = False
     ) -> None:
         self.size = size if isinstance(size, bool) else checks.positive_number(size, "size")
-        super().__init__(checked.size(landmarks, "landmarks", 3), checked.size(dim, "dim", 2), flat=flat)
+        super().__init__(checks.size(landmarks, "landmarks", 3), checks.size(dim, "dim", 2), flat=flat)
 
     def _map(self, x: Tensor) -> Tensor:
         preshape = manifolds.preshape(x)

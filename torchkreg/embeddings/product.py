@@ -55,6 +55,9 @@ class Product(Embedding):
         dtype = x.dtype if x.is_floating_point() else checks.precision(x)
         return torch.cat([checks.cast(part, dtype) for part in points], -1)
 
+    def arguments(self) -> dict[str, Any]:
+        return {"columns": self.columns}
+
     def extra_repr(self) -> str:
         return f"columns={self.columns}"
 

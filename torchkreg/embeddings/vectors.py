@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchkreg import manifolds
 from torchkreg.core import checks
-from torchkreg.embeddings.checked import CheckedEmbedding, size
+from torchkreg.core.checks import size
+from torchkreg.embeddings.checked import CheckedEmbedding
 from torchkreg.manifolds.scalar import arc_ratio, safe_sqrt
 
 # Spaces are modules, so as attributes they would show in every embedding's state and training mode.

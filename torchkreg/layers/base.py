@@ -1,6 +1,7 @@
-"""What every layer does around its estimate: fit, forward and predict, with a kernel and a bandwidth."""
+"""What every layer does around its estimator: fit, forward, predict and leave-one-out."""
 
 import math
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import geoopt
@@ -8,78 +9,89 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
-from torchkreg.core.kernels import Kernel, KernelLike, as_kernel, is_built_in
+from torchkreg.core.data import Copies, Data
+from torchkreg.core.kernels import Kernel, KernelLike, as_kernel, is_built_in, signature
+from torchkreg.core.modules import evaluating, transaction
 from torchkreg.core.progress import progress
-from torchkreg.core.tracing import without_autocast
-from torchkreg.embeddings.base import declared, evaluating
-from torchkreg.layers.support_module import SupportModule, as_ids, shaped
-from torchkreg.reduction import Support
+from torchkreg.core.tracing import is_concrete, without_autocast
+from torchkreg.embeddings.base import declared, points_of
+from torchkreg.embeddings.checked import marking_invalid
+from torchkreg.estimators.embedded import Embedded, Estimator, Logs, squared_errors
+from torchkreg.layers import intake, structure
+from torchkreg.layers.support import SupportModule
 from torchkreg.tuning.bandwidths import RateRule
 
 CHUNK_ELEMENTS = 2**24  # Numbers that `predict` holds for one chunk of queries.
+RULE_ROWS = 2**17  # A `RateRule` takes the points' spread from this many.
+
+
+class Hyperparameter:
+    """A positive scalar of a layer, held as the parameter `log_<name>`. Reading it gives no graph.
+
+    Setting a number stops `fit` from choosing it. Setting None, or another rule, lets `fit` choose again.
+    """
+
+    def __init__(self, *rules: Any) -> None:
+        self.rules = rules
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        return self if layer is None else layer.log(self.name).detach().exp()
+
+    def __set__(self, layer: Any, value: Any) -> None:
+        others = {name: rule for name, rule in layer.rules.items() if name != self.name}
+        if value is None or type(value) in self.rules or (isinstance(value, str) and value in self.rules):
+            layer.rules = others | {self.name: value}
+            return
+        names = [repr(rule) for rule in self.rules if isinstance(rule, str)]
+        if isinstance(value, str) and names:
+            raise ValueError(
+                f"{self.name} must be a positive number, None, {' or '.join(names)}; got {value!r}"
+            )
+        layer.set_logs({self.name: math.log(checks.positive_number(value, self.name))})
+        layer.rules = others
+
+
+@dataclass
+class Choice:
+    """The `logs` of all hyperparameters, and [bandwidth, loss] for each bandwidth scored in full."""
+
+    logs: dict[str, float]
+    curve: list[list[float]] = field(default_factory=list)
 
 
 class KernelLayer(SupportModule):
     """The base of the smoother, the ridge and the discriminant.
 
     Attributes:
-        log_bandwidth: The parameter behind `bandwidth`.
+        bandwidth: The one in use, as a scalar without a graph. `log_bandwidth` is the parameter behind it.
+        rules: For each hyperparameter that `fit` is to choose, None or the rule that it follows.
     """
 
+    HYPERPARAMETERS: ClassVar[tuple[str, ...]] = ("bandwidth",)
     SETTINGS: ClassVar[tuple[str, ...]] = ("kernel_name", "has_bandwidth", "columns")
+    bandwidth = Hyperparameter(RateRule)
+    log_bandwidth: nn.Parameter
+    has_bandwidth: bool
+    kernel: Kernel
 
     def __init__(
-        self,
-        embedding: nn.Module | None,
-        bandwidth: float | RateRule | None,
-        kernel: KernelLike,
-        output: geoopt.Manifold | None,
+        self, embedding: nn.Module | None, kernel: KernelLike, output: geoopt.Manifold | None, **values: Any
     ) -> None:
         super().__init__(embedding, output)
-        self.kernel: Kernel = as_kernel(kernel)
-        with torch.inference_mode(False):  # Otherwise `fit` could not set it.
-            self.log_bandwidth = nn.Parameter(torch.zeros((), dtype=torch.float64))
-        self.bandwidth_rule = bandwidth if isinstance(bandwidth, RateRule) else None
-        self.has_bandwidth, self.tunes_bandwidth = False, True
-        if bandwidth is not None and not isinstance(bandwidth, RateRule):
-            self.bandwidth = bandwidth
-        self._fitting = False
+        self.kernel, self.rules = as_kernel(kernel), dict[str, Any]()
+        for name, value in values.items():
+            with torch.inference_mode(False):  # Otherwise `fit` could not set it.
+                self.register_parameter(f"log_{name}", nn.Parameter(torch.zeros((), dtype=torch.float64)))
+            setattr(self, f"has_{name}", False)
+            setattr(self, name, value)
 
-    # ---- What a layer supplies
-
-    def _tune(self) -> None:
-        """Choose what was left None, and compute whatever else `fit` stores. Runs without a graph."""
-        raise NotImplementedError
-
-    def _estimate(
-        self, query: Tensor, support: Support, query_groups: Tensor | None, shape: torch.Size
-    ) -> Tensor:
-        """Predictions (..., m, *shape) at embedded queries (..., m, D), for targets of that `shape`."""
-        raise NotImplementedError
-
-    def _equivalent_weights(self, points: Tensor) -> Tensor:
-        """The float64 L (m, n) for which the estimate at embedded queries (m, D) combines L @ values."""
-        raise NotImplementedError
-
-    def leave_one_out(self) -> Tensor:
-        """Each stored row's prediction from the others, shaped like the targets. Differentiable.
-
-        If `fit` had `groups`, a row's whole group is left out.
-        """
-        raise NotImplementedError
+    def _setting(self, name: str, value: Any) -> Any:
+        return as_kernel(value) if name == "kernel" else super()._setting(name, value)
 
     # ---- The public interface
-
-    @property
-    def bandwidth(self) -> Tensor:
-        """The bandwidth in use, as a scalar without a graph. Setting it stops `fit` from choosing one."""
-        self._require_bandwidth()
-        return self.log_bandwidth.detach().exp()
-
-    @bandwidth.setter
-    def bandwidth(self, value: float | Tensor) -> None:
-        self._use_log_bandwidth(math.log(checks.positive_number(value, "bandwidth")))
-        self.tunes_bandwidth = False
 
     def fit(self, x: Any, y: Any, *, sample_weight: Any = None, groups: Any = None) -> Self:
         """Store a copy of the support, and choose what was left None. The embedding is never trained.
@@ -89,24 +101,25 @@ class KernelLayer(SupportModule):
         Args:
             x: Inputs (n, ...), or n scalars.
             y: Targets (n,) or (n, ...).
-            sample_weight: (n,), non-negative.
+            sample_weight: (n,), non-negative. A row of weight 0 is absent, whatever it holds.
             groups: (n,) labels. Tuning and `leave_one_out` leave out a whole group at a time.
         """
-        with self._all_or_nothing(), torch.inference_mode(False), torch.no_grad():
-            self._store(x, y, sample_weight, groups)
-            return self.retune()
+        with transaction(self, self.parameters(recurse=False)), torch.inference_mode(False), torch.no_grad():
+            if isinstance(x, Tensor) and not x.is_cpu:
+                self.to(x.device)
+            self.take_in(x, y, sample_weight, groups)
+            self._retune()
+        return self
 
     def retune(self) -> Self:
         """Choose again what was left None, on the stored support: after training the embedding, say."""
-        with self._all_or_nothing(), evaluating(self.embedding), torch.inference_mode(False), torch.no_grad():
-            support = self._stored_support()
-            if self.tunes_bandwidth and self.bandwidth_rule is not None:
-                dimension = declared(self.embedding, "intrinsic_dimension")
-                self._use_log_bandwidth(math.log(self.bandwidth_rule(support.points, dimension)))
-            self._fitting = True
-            self._tune()
-            self._fitting = False
+        with transaction(self, self.parameters(recurse=False)), torch.inference_mode(False), torch.no_grad():
+            self._retune()
         return self
+
+    def _retune(self) -> None:
+        with evaluating(self.embedding):
+            self.adopt(self.choose(self.embedded(distinct=bool(self.rules)), self.given()))
 
     def forward(
         self,
@@ -117,117 +130,270 @@ class KernelLayer(SupportModule):
         sample_weight: Any = None,
         groups: Any = None,
         query_groups: Any = None,
+        batch_dims: int | None = None,
     ) -> Tensor:
         """Differentiable predictions (..., m, *target shape) at `query` (..., m, *input shape).
 
         With `x` (..., n, *input shape) and `y` (..., n, *target shape), they are the support, and nothing
         is stored. `sample_weight` and integer `groups` (..., n) go with them. A query ignores the points
         whose group is its own entry of `query_groups` (..., m); stored rows without groups go by their index.
+
+        `batch_dims` counts the dimensions of `x` before its rows, which in `fit` are none. By default
+        they are as many as `x` and `y` can share, while each row keeps a whole input and a whole target.
         """
-        if x is not None or y is not None or sample_weight is not None or groups is not None:
-            return self._on_passed(query, x, y, None, sample_weight, groups, query_groups)
-        support, query = self._stored_support(), self._as_query(query)
-        leading = query.ndim - self.support_inputs.ndim + 1
-        return self._evaluate(query, leading, support, query_groups, self.support_targets.shape[1:])
+        validate = self.validate and is_concrete()
+        if x is None and y is None and sample_weight is None and groups is None:
+            embedded = self.embedded()
+            query = intake.as_query(query, embedded.data.inputs, 1, self.columns)
+            return self._evaluate(embedded, query, query_groups, validate, stored=True)
+        if x is None or y is None or (query_groups is None) != (groups is None):
+            raise ValueError("a passed support needs both x and y, and its groups need query_groups")
+        data = self._as_passed(x, y, sample_weight, batch_dims, validate)
+        if groups is not None:
+            data.groups = checks.as_ids(
+                groups, "groups", data.inputs.shape[: data.leading], data.inputs.device
+            )
+        query = intake.as_query(query, data.inputs, data.leading, checks.column_names(x))
+        return self.against(data, query, query_groups, validate)
 
     def predict(self, query: Any) -> Any:
         """Predictions (..., *target shape) at `query` (..., *input shape), in bounded memory, no graph."""
-        with torch.no_grad(), evaluating(self.embedding):
-            support, query = self._stored_support(), self._as_query(query, move=False)
-            leading, shape = query.ndim - self.support_inputs.ndim + 1, self.support_targets.shape[1:]
-            step = self._chunk_rows(support)
-            if math.prod(query.shape[:leading]) <= step:
-                return self._evaluate(query.to(self.device), leading, support, None, shape)
-            if self._checks_values:
-                checks.require_finite(query, "query", leading)
-            chunks = progress("predicting", query.flatten(0, leading - 1).split(step))
-            parts = [self._evaluate(chunk.to(self.device), 1, support, None, shape) for chunk in chunks]
-            return torch.cat(parts).unflatten(0, query.shape[:leading])
+        return self.outputs(query)
 
-    def errors(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        """The squared error (n,) of each of n rows, in float64: geodesic if there is an `output`."""
-        if self.output is not None:
-            pair = (t.double().unsqueeze(-1) if t.ndim == 1 else t.double() for t in (predictions, targets))
-            return self.output.squared_distance(*pair)
-        return (predictions.double() - targets.double()).square().reshape(len(targets), -1).sum(1)
+    def leave_one_out(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Each stored row's prediction from the others, shaped like the targets. Differentiable.
+
+        A row is left out together with its copies, and with its whole group if `fit` had `groups`. A row of
+        weight 0 gets NaN if it cannot be embedded. `rows` restricts the result to some rows.
+        """
+        estimator, distinct = self.estimator(), self.embedded(distinct=True)
+        if distinct.data.index is None:
+            return estimator.left_out(distinct, self.logs(), rows)
+        return self._for_every_row(estimator.left_out(distinct, self.logs()))[rows]
 
     def leave_one_out_loss(self) -> Tensor:
         """The weighted mean of the leave-one-out `errors`, which tuning minimises. Differentiable."""
-        errors, weights = self.errors(self.leave_one_out(), self.support_targets), self.support_weights
-        return errors.mean() if weights is None else (errors * weights).sum() / weights.sum()
+        distinct = self.embedded(distinct=True)
+        errors, weights = distinct.errors(self.estimator().left_out(distinct, self.logs())), distinct.weights
+        total, mass = self.ranks.total(torch.stack([errors @ weights, weights.sum()]))
+        return total / mass
+
+    def errors(self, predictions: Any, targets: Any) -> Tensor:
+        """The squared error (n,) of each of n rows, in float64: geodesic if there is an `output`."""
+        predictions, targets = (
+            checks.as_tensor(predictions, "predictions"),
+            checks.as_tensor(targets, "targets"),
+        )
+        checks.require_shape(predictions, "predictions", targets.shape, "one for each target")
+        return squared_errors(self.output, predictions, checks.cast(targets, predictions.device))
 
     def extra_repr(self) -> str:
-        bandwidth = f"{self.bandwidth:.4g}" if self.has_bandwidth else None
         rows = f", rows={len(self.support_inputs)}" if self.is_fitted else ""
-        return f"bandwidth={bandwidth}, kernel={self.kernel.name!r}{rows}"
+        known = {
+            name: f"{getattr(self, name):.4g}"
+            for name in self.HYPERPARAMETERS
+            if getattr(self, f"has_{name}")
+        }
+        values = ", ".join(f"{name}={known.get(name)}" for name in self.HYPERPARAMETERS)
+        return f"{values}, kernel={self.kernel.name!r}{rows}"
+
+    # ---- What a layer supplies
+
+    def estimator(self, validate: bool | None = None, trial: bool = False) -> Estimator:
+        """The layer's method, with its settings as they are now."""
+        raise NotImplementedError
+
+    def _search(self, distinct: Embedded, given: dict[str, float]) -> Choice:
+        """The rest of `choose`, once any `RateRule` has given the bandwidth."""
+        raise NotImplementedError
+
+    def equivalent_weights(self, points: Tensor) -> Tensor:
+        """The float64 L (m, n) for which the estimate at points (m, D) combines L @ the `present` values."""
+        raise NotImplementedError
+
+    def _from_stored(self, embedded: Embedded, points: Tensor, query_groups: Tensor | None) -> Tensor:
+        return self.estimator().predict(embedded, self.logs(), points, query_groups)
+
+    # ---- For the layer's collaborators. Only `take_in`, `set_logs` and `adopt` change it.
+
+    def log(self, name: str) -> Tensor:
+        """The parameter behind a hyperparameter, which must be known."""
+        if not getattr(self, f"has_{name}"):
+            raise RuntimeError(f"the {name} is not set yet: pass {name}=..., or call fit(x, y) to choose one")
+        return getattr(self, f"log_{name}")
+
+    def logs(self) -> Logs:
+        return {name: self.log(name) for name in self.HYPERPARAMETERS}
+
+    def given(self) -> dict[str, float]:
+        """The logs of the hyperparameters that the user has fixed."""
+        return {name: self.log(name).item() for name in self.HYPERPARAMETERS if name not in self.rules}
+
+    def free(self) -> list[str]:
+        """The hyperparameters that go by the data's errors, and so may be trained."""
+        return [
+            name
+            for name in self.HYPERPARAMETERS
+            if not isinstance(self.rules.get(name, RateRule()), RateRule)
+        ]
+
+    def choose(self, distinct: Embedded, given: dict[str, float]) -> Choice:
+        """The hyperparameters for any `distinct` rows, beside those whose logs are `given`."""
+        if "bandwidth" not in given and (rule := self.rules.get("bandwidth")) is not None:
+            points, rows = (
+                distinct.sample(RULE_ROWS).support.points,
+                sum(self.ranks.counts(distinct.data.inputs)),
+            )
+            given = given | {
+                "bandwidth": math.log(rule(points, declared(self.embedding, "intrinsic_dimension"), rows))
+            }
+        return Choice(given) if len(given) == len(self.HYPERPARAMETERS) else self._search(distinct, given)
+
+    def take_in(self, x: Any, y: Any, sample_weight: Any, groups: Any) -> None:
+        """Check and store the arguments of `fit`."""
+        data = self._as_data(x, y, sample_weight, 0, True)
+        if groups is not None:
+            # Each rank would number other labels in its own way.
+            ids = groups if self.ranks.size > 1 else checks.as_groups(groups, "groups")
+            data.groups = checks.as_ids(ids, "groups", (len(data),), self.device)
+        self.store(data)
+        self.columns = checks.column_names(x)
+
+    def set_logs(self, logs: dict[str, float]) -> None:
+        for name, value in logs.items():
+            with torch.no_grad():
+                getattr(self, f"log_{name}").fill_(value)
+            setattr(self, f"has_{name}", True)
+
+    def adopt(self, choice: Choice) -> None:
+        """Take a `choice`, and compute whatever else `fit` stores."""
+        self.set_logs(choice.logs)
+
+    def require_shardable(self) -> None:
+        """Raise a ValueError if a setting needs all rows on one rank."""
+
+    def against(self, data: Data, query: Tensor, query_groups: Any, validate: bool) -> Tensor:
+        """`forward` with checked `data` as the support, and a tensor of queries."""
+        if data.leading > 1:
+            query_batches = query.shape[: data.leading - data.inputs.ndim - 1]
+            checks.require_batches(query_batches, data.inputs.shape[: data.leading - 1], "x")
+        data = data.without_absent(may_wait=validate)
+        return self._evaluate(self.embed_data(data, data.groups, validate), query, query_groups, validate)
+
+    def outputs(self, query: Any) -> Tensor:
+        """`forward` on the stored support, in evaluation mode and bounded memory, without a graph."""
+        with torch.no_grad(), evaluating(self.embedding):
+            embedded, validate = self.embedded(), self.validate and is_concrete()
+            inputs, support = embedded.data.inputs, embedded.support
+            query = intake.as_query(query, inputs, 1, self.columns)
+            shape = query.shape[: query.ndim - inputs.ndim + 1]
+            step = max(1, CHUNK_ELEMENTS // (8 + support.points.shape[-1] + support.values.shape[-1]))
+            # Ranks with different numbers of chunks would wait for each other for ever.
+            if shape.numel() <= step or self.ranks.size > 1:
+                return self._evaluate(embedded, query, None, validate, stored=True)
+            if validate:
+                checks.require_finite(query, "query", len(shape))
+            chunks = progress("predicting", query.flatten(0, len(shape) - 1).split(step))
+            parts = [self._evaluate(embedded, chunk, None, validate, stored=True) for chunk in chunks]
+            return torch.cat(parts).unflatten(0, shape)
+
+    def query_points(self, query: Any) -> tuple[Tensor, torch.Size]:
+        """The points (m, D) of `query` (..., *input shape) as `predict` sees them, and its leading shape."""
+        inputs = self.stored.inputs
+        query = intake.as_query(query, inputs, 1, self.columns).to(self.device)
+        shape = query.shape[: query.ndim - inputs.ndim + 1]
+        checks.require_finite(query, "query", len(shape))
+        with torch.no_grad(), evaluating(self.embedding):
+            return self.embed(query.reshape(shape.numel(), *inputs.shape[1:])), shape
+
+    def valid_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Those rows (k,) of `inputs` (m, ...) that can be embedded, and their points (k, D)."""
+        rows = inputs.flatten(1).isfinite().all(1).nonzero()[:, 0]
+        with marking_invalid():
+            points = points_of(self.embedding, inputs[rows], 1, "x", validate=False)
+        valid = points.isfinite().all(1)
+        return rows[valid], points[valid]
+
+    def held_out(self, validation: tuple[Any, Any]) -> Data:
+        """The checked rows of a pair (x, y), with copies merged, and without any copy of a stored row."""
+        if not (isinstance(validation, tuple | list) and len(validation) == 2):
+            raise TypeError("validation must be a pair (x, y) of held-out inputs and targets")
+        stored = self.distinct()
+        x = intake.as_query(validation[0], stored.inputs, 1, self.columns)
+        data = intake.as_data(x, self.encode(validation[1]), None, self.output, self.device)
+        if data.targets.shape[1:] != stored.targets.shape[1:]:
+            raise ValueError(
+                f"each validation target has shape {tuple(data.targets.shape[1:])}, "
+                f"but each row of y has shape {tuple(stored.targets.shape[1:])}"
+            )
+        both = Data(torch.cat([stored.inputs, data.inputs]), torch.cat([stored.targets, data.targets]))
+        if (copies := Copies.of(both)) is None:
+            return data
+        if not len(unseen := (copies.first >= len(stored)).nonzero()[:, 0]):
+            raise ValueError("every validation row is a copy of a row that the model was fitted on")
+        return copies.merged(both)[unseen]
+
+    def encode(self, y: Any) -> Any:
+        """`y` as the targets that the layer fits."""
+        return y
 
     # ---- Estimating
 
-    @property
-    def _warns(self) -> bool:
-        """Candidates that a search tries and rejects are not the user's concern."""
-        return self.validate and not self._fitting
-
-    def _require_bandwidth(self) -> None:
-        if not self.has_bandwidth:
-            raise RuntimeError(
-                "the bandwidth is not set yet: pass bandwidth=..., or call fit(x, y) to choose one"
-            )
-
-    def _use_log_bandwidth(self, value: float) -> None:
-        with torch.no_grad():
-            self.log_bandwidth.fill_(value)
-        self.has_bandwidth = True
-
-    def _on_passed(
-        self,
-        query: Any,
-        x: Any,
-        y: Any,
-        leading: int | None,
-        sample_weight: Any = None,
-        groups: Any = None,
-        query_groups: Any = None,
-    ) -> Tensor:
-        """`forward` on numeric targets, whose `leading` dimensions, if known, are batches and rows."""
-        if x is None or y is None or (query_groups is None) != (groups is None):
-            raise ValueError("a passed support needs both x and y, and its groups need query_groups")
-        self._require_bandwidth()
-        x, y, leading = self._as_support(x, y, leading, always_check=False)
-        rows, input_shape = x.shape[:leading], x.shape[leading:]
-        query = shaped(checks.cast(checks.as_tensor(query, "query"), x.device), input_shape)
-        checks.require_batches(query.shape[: -1 - len(input_shape)], rows[:-1], "x")
-        weights = self._as_weights(sample_weight, rows, x.device)
-        support = self._support(
-            self._embed(x, leading, "x"), y, weights, as_ids(groups, "groups", rows, x.device)
+    def _as_data(self, x: Any, y: Any, weights: Any, batch_dims: int | None, validate: bool) -> Data:
+        input_ndim = declared(self.embedding, "input_ndim")
+        return intake.as_data(
+            x,
+            y,
+            weights,
+            self.output,
+            self.device,
+            batch_dims=batch_dims,
+            input_ndim=input_ndim,
+            validate=validate,
         )
-        return self._evaluate(query, query.ndim - len(input_shape), support, query_groups, y.shape[leading:])
 
-    def _chunk_rows(self, support: Support) -> int:
-        return max(1, CHUNK_ELEMENTS // (8 + support.points.shape[-1] + support.values.shape[-1]))
-
-    def _targets(self, values: Tensor, shape: torch.Size) -> Tensor:
-        """The inverse of `_values`, for combinations (..., m, C) of its rows."""
-        if self.output is not None:
-            points = self.output.project(values, shape or (1,), warn=self._warns)
-            return points if shape else points.squeeze(-1)
-        return values.unflatten(-1, shape) if shape else values.squeeze(-1)
+    def _as_passed(self, x: Any, y: Any, weights: Any, batch_dims: int | None, validate: bool) -> Data:
+        return self._as_data(x, y, weights, batch_dims, validate)
 
     def _evaluate(
-        self, query: Tensor, leading: int, support: Support, query_groups: Any, shape: torch.Size
+        self, embedded: Embedded, query: Tensor, query_groups: Any, validate: bool, stored: bool = False
     ) -> Tensor:
-        if self._checks_values:
+        data = embedded.data
+        query, leading = checks.cast(query, data.inputs.device), query.ndim - data.inputs.ndim + data.leading
+        if validate:
             checks.require_finite(query, "query", leading)
-        query_groups = as_ids(query_groups, "query_groups", query.shape[:leading], query.device)
+        groups = (
+            None
+            if query_groups is None
+            else checks.as_ids(query_groups, "query_groups", query.shape[:leading], query.device)
+        )
         if leading == 0:
             return self._evaluate(
-                query[None], 1, support, None if query_groups is None else query_groups[None], shape
+                embedded, query[None], None if groups is None else groups[None], validate, stored
             )[0]
-        points = self._embed(query, leading, "query")
-        if points.dtype == torch.float64 != support.points.dtype:
-            support = support.double()
+        points = points_of(self.embedding, query, leading, "query", validate)
+        if points.dtype == torch.float64 != embedded.support.points.dtype:
+            embedded = replace(embedded, support=embedded.support.double())
+        points = checks.cast(points, embedded.support.points.dtype)
         with without_autocast(points.device):
-            return self._estimate(checks.cast(points, support.points.dtype), support, query_groups, shape)
+            if stored:
+                return self._from_stored(embedded, points, groups)
+            return self.estimator(validate).predict(embedded, self.logs(), points, groups)
+
+    def _for_every_row(self, left_out: Tensor) -> Tensor:
+        """Leave-one-out predictions for the stored rows, from those for the distinct ones."""
+        stored = self.stored
+        present, copies = self._eagerly(lambda: (self.present(), self.copies()), lambda: (stored, None))
+        left_out = left_out if copies is None else left_out[copies.members]
+        if stored.weights is None or not self.ranks.any(present.index is not None):
+            return left_out
+        absent = stored[(stored.weights == 0).nonzero()[:, 0]]
+        rows, points = self.valid_points(absent.inputs)
+        embedded, groups = self.embedded(), None if absent.groups is None else absent.groups[rows]
+        with without_autocast(points.device):
+            others = self._from_stored(embedded, points.to(embedded.support.points.dtype), groups)
+        whole = left_out.new_full((len(stored), *left_out.shape[1:]), torch.nan)
+        return whole.index_copy(0, present.places(), left_out).index_copy(0, absent.places()[rows], others)
 
     # ---- Saving
 
@@ -241,8 +407,25 @@ class KernelLayer(SupportModule):
 
     def _kind(self) -> str:
         output = "" if self.output is None else f" onto {type(self.output.manifold).__name__}"
-        return (
-            super()._kind()
-            + output
-            + ("" if is_built_in(self.kernel) else f" with the kernel {self.kernel.name!r}")
+        kernel = "" if is_built_in(self.kernel) else f" with the kernel {self.kernel.name!r}"
+        return super()._kind() + output + kernel
+
+    def _structure(self) -> dict[str, Any]:
+        kernel = (
+            None if is_built_in(self.kernel) else {"name": self.kernel.name, "values": signature(self.kernel)}
         )
+        parts = {
+            "embedding": structure.of_embedding(self.embedding),
+            "output": structure.of_output(self.output),
+        }
+        return parts | {"kernel": kernel}
+
+
+def require_layer(model: Any, whole: bool = False) -> None:
+    """Refuse anything but a layer, and with `whole` one that is unfitted or sharded."""
+    if not isinstance(model, KernelLayer):
+        raise TypeError(f"model must be a smoother, a ridge or a discriminant; got a {type(model).__name__}")
+    if whole and model.ranks.size > 1:
+        raise ValueError("this needs the whole support in one process: see torchkreg.distributed.unshard")
+    if whole and not model.is_fitted:
+        raise RuntimeError(f"this {type(model).__name__} has no support: call fit(x, y) first")

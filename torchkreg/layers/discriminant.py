@@ -1,5 +1,6 @@
 """The kernel ridge discriminant."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,17 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
-from torchkreg.core.labels import Labels, as_labels
-from torchkreg.embeddings.base import evaluating
+from torchkreg.core.data import Data
+from torchkreg.core.labels import Labels, as_class_weight, as_labels
+from torchkreg.core.modules import evaluating
+from torchkreg.core.tracing import is_concrete
+from torchkreg.estimators.embedded import Embedded
+from torchkreg.layers.base import Choice
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.tuning import calibration
+from torchkreg.tuning.classes import predictable, without_evidence
 
 
 class KernelRidgeDiscriminant(KernelRidge):
     """Kernel ridge on ±1 codes of the labels, after Hori.
 
     Calling it gives the surface: (..., m) for two classes, positive for the second, or (..., m, classes)
-    with each class against the rest.
+    with each class against the rest. A support that it is passed has labels (..., n) as its `y`.
 
     Args:
         embedding: The module e, from inputs (n, ...) to points (n, D).
@@ -45,16 +51,11 @@ class KernelRidgeDiscriminant(KernelRidge):
         if "output" in options:
             raise TypeError("a discriminant predicts labels, and takes no output manifold")
         super().__init__(embedding, **options)
-        if isinstance(class_weight, Mapping):
-            class_weight = {
-                k: checks.positive_number(v, f"class_weight[{k!r}]") for k, v in class_weight.items()
-            }
-        elif class_weight not in (None, "balanced"):
-            raise ValueError(
-                f"class_weight must be None, 'balanced' or a dict by label; got {class_weight!r}"
-            )
         self.class_weight, self.declares_classes = class_weight, classes is not None
         self.labels = None if classes is None else Labels.of(classes, "classes")
+
+    def _setting(self, name: str, value: Any) -> Any:
+        return as_class_weight(value) if name == "class_weight" else super()._setting(name, value)
 
     @property
     def classes(self) -> Tensor | np.ndarray:
@@ -62,28 +63,10 @@ class KernelRidgeDiscriminant(KernelRidge):
         labels = self._known_labels()
         return labels.decode(torch.arange(len(labels), device=self.device))
 
-    @property
-    def support_classes(self) -> Tensor:
-        """Each stored row's index (n,) among the `classes`."""
-        return self.decide(self.support_targets)
-
-    def forward(
-        self, query: Any, x: Any = None, y: Any = None, *, sample_weight: Any = None, **groups: Any
-    ) -> Tensor:
-        """The differentiable surface at `query`. With `x` and labels `y` (..., n), they are the support."""
-        if x is None or y is None:
-            return super().forward(query, x, y, sample_weight=sample_weight, **groups)
-        y, labels = as_labels(y, validate=self._checks_values), self.labels
-        may_differ = self._checks_values and not self.declares_classes
-        if labels is None or (may_differ and (labels.encode(y, validate=False) < 0).any()):
-            labels = Labels.of(y)  # An episode with classes of its own.
-        codes, sample_weight = self._coded(labels, y, sample_weight)
-        return self._on_passed(query, x, codes, y.ndim, sample_weight, **groups)
-
     def encode(self, y: Any) -> Tensor:
         """Labels (..., n) as the ±1 targets that the surface fits, for `errors`."""
         labels = self._known_labels()
-        return _codes(labels.encode(y, validate=self._checks_values), len(labels)).to(self.device)
+        return labels.signs(labels.encode(y, validate=self.validate and is_concrete())).to(self.device)
 
     def decide(self, surface: Tensor) -> Tensor:
         """The index among the `classes` that a surface favours."""
@@ -91,7 +74,7 @@ class KernelRidgeDiscriminant(KernelRidge):
 
     def decision_function(self, query: Any) -> Tensor:
         """The surface at `query`, with no graph, in bounded memory."""
-        return super().predict(query)
+        return self.outputs(query)
 
     def predict(self, query: Any) -> Tensor | np.ndarray:
         """Labels (...) at `query` (..., *input shape): a tensor, or an array of strings."""
@@ -104,61 +87,81 @@ class KernelRidgeDiscriminant(KernelRidge):
 
     def probabilities(self, surface: Tensor) -> Tensor:
         """Calibrated probabilities (..., classes) from a surface, such as `leave_one_out()`."""
-        return calibration.probabilities(self._columns(surface), self._slopes()).to(surface.dtype)
+        shares = calibration.probabilities(self._columns(surface), self._slopes()).to(surface.dtype)
+        # Rounding must not tie the favoured class with an earlier one.
+        favoured, most = self.decide(surface)[..., None], shares.detach().amax(-1, keepdim=True)
+        tied = shares.argmax(-1, keepdim=True) != favoured
+        return shares.scatter_add(-1, favoured, tied * 2 * torch.finfo(shares.dtype).eps * most)
 
     def _columns(self, surface: Tensor) -> Tensor:
         return surface[..., None] if len(self._known_labels()) == 2 else surface
 
     def _slopes(self) -> list[float]:
-        """Kept beside the coefficients' report, so that they are saved with them and go stale with them."""
-        if "calibration" not in self.solve().solved:
-            with torch.no_grad(), evaluating(self.embedding):
-                scores, weights = self._columns(self.leave_one_out()), self.support_weights
-                weights = torch.ones_like(scores[:, 0]) if weights is None else weights
-                slopes = calibration.calibrate(scores, self.support_classes, weights)
-            self.solved = {**self.solved, "calibration": slopes}
-        return self.solved["calibration"]
+        def calibrate() -> list[float]:
+            if self.solved.get("problem") == key and "calibration" in self.solved:
+                return self.solved["calibration"]
+            with evaluating(self.embedding):
+                pilot = self._pilot(self.embedded(distinct=True))
+            scores, indices = pilot.data.targets, self.decide(pilot.data.targets)
+            if (rows := predictable(indices, pilot.support.groups)).any():
+                scores = self.estimator(trial=True).left_out(pilot, self.logs())
+            else:  # The training rows, fitted exactly, are all that there is to go by.
+                rows = ~rows
+            return self.ranks.objects(
+                calibration.calibrate(self._columns(scores)[rows], indices[rows], pilot.weights[rows])
+            )[0]
+
+        key = self._current()[0]
+        return self._cache.get("calibration", calibrate, (key, self.present()))
 
     def _known_labels(self) -> Labels:
         if self.labels is None:
             raise RuntimeError("the classes are not known yet: pass classes=..., or call fit(x, y)")
         return self.labels
 
-    def _store(self, x: Any, y: Any, sample_weight: Any, groups: Any) -> None:
-        y = as_labels(y)
+    def take_in(self, x: Any, y: Any, sample_weight: Any, groups: Any) -> None:
+        y = as_labels(y, weights=sample_weight)
         y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
         if y.ndim != 1:
             raise ValueError(f"y must hold one label for each row; got shape {tuple(y.shape)}")
-        found = Labels.of(y)
+        found = Labels.of(y, ranks=self.ranks)
         self.labels = self.labels if self.declares_classes else found
         self.solved = {}  # The groups, which the coefficients ignore, change the calibration.
-        super()._store(x, *self._coded(self._known_labels(), y, sample_weight), groups)
+        super().take_in(x, *self._coded(self._known_labels(), y, sample_weight, True), groups)
 
-    def _tune(self) -> None:
-        super()._tune()
-        if self.tunes_penalty or (self.tunes_bandwidth and self.bandwidth_rule is None):
-            self._slopes()  # It adds little to a search, but would treble a plain fit.
+    def _as_passed(self, x: Any, y: Any, weights: Any, batch_dims: int | None, validate: bool) -> Data:
+        y, labels = as_labels(y, validate=validate, weights=weights), self.labels
+        may_differ = validate and not self.declares_classes
+        if labels is None or (
+            may_differ and self.ranks.any(bool((labels.encode(y, validate=False) < 0).any()))
+        ):
+            labels = Labels.of(y, ranks=self.ranks)  # An episode with classes of its own.
+        batch_dims = y.ndim - 1 if batch_dims is None else batch_dims
+        return super()._as_passed(x, *self._coded(labels, y, weights, validate), batch_dims, validate)
 
-    def _coded(self, labels: Labels, y: Any, sample_weight: Any) -> tuple[Tensor, Tensor | None]:
+    def _coded(self, labels: Labels, y: Any, weights: Any, validate: bool) -> tuple[Tensor, Any]:
         """The ±1 targets, and the sample weights times the class weights."""
-        indices = labels.encode(y, validate=self._checks_values)
-        codes = _codes(indices, len(labels))
-        if self.class_weight is None:
-            return codes, sample_weight
-        weights = self._as_weights(sample_weight, indices.shape, indices.device)
-        weights = torch.ones_like(indices, dtype=torch.float64) if weights is None else weights.double()
-        if isinstance(self.class_weight, Mapping):
-            if unknown := [label for label in self.class_weight if label not in labels.classes]:
-                raise ValueError(f"class_weight names {unknown}, but the classes are {list(labels.classes)}")
-            factors = [self.class_weight.get(label, 1.0) for label in labels.classes]
-            table = torch.tensor(factors, dtype=torch.float64, device="cpu").to(
-                indices.device, non_blocking=True
+        indices = labels.encode(y, validate=validate)
+        if self.class_weight is not None:
+            weights = labels.weights(
+                indices, checks.as_weights(weights, indices.shape, validate), self.class_weight, self.ranks
             )
-            return codes, weights * table[indices]
-        indices = indices.clamp_min(0)
-        totals = weights.new_zeros(*indices.shape[:-1], len(labels)).scatter_add(-1, indices, weights)
-        share = totals.sum(-1, keepdim=True) / (totals > 0).sum(-1, keepdim=True)
-        return codes, weights * share / totals.masked_fill(totals == 0, 1).gather(-1, indices)
+        return labels.signs(indices), weights
+
+    def _search(self, distinct: Embedded, given: dict[str, float], scored: Tensor | None = None) -> Choice:
+        pilot = self._pilot(distinct)
+        scored = predictable(self.decide(pilot.data.targets), pilot.support.groups)
+        if not scored.any():
+            logs = dict(zip(self.HYPERPARAMETERS, map(math.log, without_evidence(pilot)), strict=True))
+            if "penalty" in given or self.rules.get("penalty") != "hori":
+                return Choice(logs | given)
+            given = {"bandwidth": logs["bandwidth"]} | given
+        return super()._search(distinct, given, None if scored.all() else scored)
+
+    def adopt(self, choice: Choice) -> None:
+        super().adopt(choice)
+        if self.free():  # It adds little to a search, but would treble a plain fit.
+            self.solved = self.solved | {"calibration": self._slopes()}
 
     @property
     def saved_labels(self) -> dict[str, Any] | None:
@@ -167,11 +170,3 @@ class KernelRidgeDiscriminant(KernelRidge):
     @saved_labels.setter
     def saved_labels(self, saved: dict[str, Any] | None) -> None:
         self.labels = None if saved is None else Labels(tuple(saved["classes"]), saved["dtype"])
-
-
-def _codes(indices: Tensor, classes: int) -> Tensor:
-    """Float32, which leaves the precision to the inputs. An unknown label gives NaN."""
-    if classes == 2:
-        return (2.0 * indices - 1).float().masked_fill(indices < 0, torch.nan)
-    own = indices[..., None] == torch.arange(classes, device=indices.device)
-    return (2 * own.float() - 1).masked_fill(indices[..., None] < 0, torch.nan)

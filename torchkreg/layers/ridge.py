@@ -1,27 +1,34 @@
 """Kernel ridge regression."""
 
 import math
-from typing import Any, Self
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
 
 import geoopt
 import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
-from torchkreg.core.kernels import KERNELS, KernelLike
-from torchkreg.core.tracing import is_traced, without_autocast
-from torchkreg.embeddings.base import evaluating
-from torchkreg.layers.solved import SolvedLayer
-from torchkreg.solvers import SOLVERS, Limits, Problem, Report
-from torchkreg.solvers.exact import Exact
+from torchkreg.core.cache import digest
+from torchkreg.core.data import Data
+from torchkreg.core.kernels import KERNELS, KernelLike, is_built_in, signature
+from torchkreg.core.modules import evaluating, tensors_of
+from torchkreg.core.tracing import is_concrete, is_traced, needs_graph, untraced
+from torchkreg.estimators.embedded import Embedded
+from torchkreg.estimators.ridge import Expansion, Fit, Ridge
+from torchkreg.layers.base import Choice, Hyperparameter, KernelLayer
+from torchkreg.reduction import Support
+from torchkreg.solvers import SOLVERS, Limits, Report, Solution
+from torchkreg.solvers.problem import LEAST_WEIGHT
 from torchkreg.tuning.bandwidths import RateRule
-from torchkreg.tuning.path import Errors, PenaltyPath, path
+from torchkreg.tuning.path import PenaltyPath, errors_of, path
 from torchkreg.tuning.ridge import Tuner
 
-RULES = {None: "leave_one_out", "gcv": "gcv", "hori": "hori"}
+TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itself, and breaks for a larger.
+PILOT_ROWS = 2**15  # The sample of a sharded support that every rank holds, to tune and to calibrate.
 
 
-class KernelRidge(SolvedLayer):
+class KernelRidge(KernelLayer):
     """f(z) = Σ α_i K(‖e(z_i) − e(z)‖ / h) + b, minimising Σ w_i ‖y_i − f(z_i)‖² + λ α′Kα.
 
     Args:
@@ -42,6 +49,18 @@ class KernelRidge(SolvedLayer):
         >>> model.report.solver, round(model.predict([1]).item(), 4)
         ('exact', 2.6598)
     """
+
+    HYPERPARAMETERS: ClassVar[tuple[str, ...]] = ("bandwidth", "penalty")
+    # `torch.export` miscounts a buffer that follows absent ones, so the coefficients come first.
+    FITTED: ClassVar[tuple[str, ...]] = ("coefficients", *KernelLayer.FITTED, "centres")
+    SETTINGS: ClassVar[tuple[str, ...]] = (
+        *KernelLayer.SETTINGS,
+        *("has_penalty", "intercept", "solver", "tolerance", "max_rank", "max_iterations", "solved"),
+    )
+    penalty = Hyperparameter("gcv", "hori")
+    log_penalty: nn.Parameter
+    coefficients: Tensor  # (k + 1, C) as of the last `solve`: α for each centre, then b
+    centres: Tensor | None  # (k,) of the rows of positive weight, or None for all
 
     def __init__(
         self,
@@ -64,69 +83,46 @@ class KernelRidge(SolvedLayer):
                     "beta is the Gaussian kernel's bandwidth: give it with no other bandwidth or kernel"
                 )
             bandwidth = (2 * checks.positive_number(beta, "beta")) ** -0.5
-        super().__init__(embedding, bandwidth, kernel, output)
-        if not self.kernel.positive_definite:
+        super().__init__(embedding, kernel, output, bandwidth=bandwidth, penalty=penalty)
+        self.intercept, self.solver, self.tolerance = intercept, solver, tolerance
+        self.max_rank, self.max_iterations = max_rank, max_iterations
+        self.solved: dict[str, Any] = {}  # The coefficients' report, and digests of them and their problem.
+
+    def _setting(self, name: str, value: Any) -> Any:
+        value = super()._setting(name, value)
+        if name == "kernel" and not value.positive_definite:
             names = ", ".join(name for name, known in KERNELS.items() if known.positive_definite)
             raise ValueError(
-                f"kernel ridge needs a positive definite kernel, and {self.kernel.name!r} is not known to "
+                f"kernel ridge needs a positive definite kernel, and {value.name!r} is not known to "
                 f"be one. Use {names}, or declare your own with Kernel(..., positive_definite=True)"
             )
-        if solver is not None and solver not in SOLVERS:
-            raise ValueError(f"solver must be None or one of {', '.join(SOLVERS)}; got {solver!r}")
-        if checks.positive_number(tolerance, "tolerance") >= 1:
-            raise ValueError(f"tolerance must be less than 1; got {tolerance}")
-        self.intercept, self.solver, self.tolerance = bool(intercept), solver, float(tolerance)
-        self.max_rank = None if max_rank is None else math.ceil(checks.positive_number(max_rank, "max_rank"))
-        self.max_iterations = math.ceil(checks.positive_number(max_iterations, "max_iterations"))
-        self.penalty_rule: str | None = None
-        if penalty is None or isinstance(penalty, str):
-            if penalty not in RULES:
-                raise ValueError(f"penalty must be a positive number, None, 'gcv' or 'hori'; got {penalty!r}")
-            self.penalty_rule = RULES[penalty]
-        else:
-            self.penalty = penalty
+        if name == "tolerance" and (value := checks.positive_number(value, name)) >= 1:
+            raise ValueError(f"tolerance must be less than 1; got {value}")
+        if name == "max_iterations" or (name == "max_rank" and value is not None):
+            return math.ceil(checks.positive_number(value, name))
+        if name == "solver":
+            return checks.one_of(value, name, (None, *SOLVERS))
+        return bool(value) if name == "intercept" else value
 
     # ---- The public interface
 
     @property
-    def penalty(self) -> Tensor:
-        """The penalty in use, as a scalar without a graph. Setting it stops `fit` from choosing one."""
-        self._require_penalty()
-        return self.log_penalty.detach().exp()
-
-    @penalty.setter
-    def penalty(self, value: float | Tensor) -> None:
-        self._use_log_penalty(math.log(checks.positive_number(value, "penalty")))
-        self.penalty_rule = None
-
-    @property
-    def tunes_penalty(self) -> bool:
-        return self.penalty_rule is not None
-
-    @property
     def report(self) -> Report:
-        """Which solver gave the current coefficients, and how accurate they are."""
-        return Report(**self.solve().solved["report"])
+        """Which solver gives the current coefficients, and how accurate they are."""
+        return self._current()[1].solution.report
 
     def solve(self) -> Self:
-        """Bring the coefficients up to date now. Otherwise the first call after a change does so."""
-        with torch.no_grad(), evaluating(self.embedding):
-            self._refresh(self._stored_support())
+        """Bring the coefficients that a state dict holds up to date. Predictions never use stale ones."""
+        key, fit = self._current()
+        coefficients, centres, report = fit.solution
+        with torch.inference_mode(False):
+            self.coefficients, self.centres = (
+                coefficients.clone(),
+                None if centres is None else centres.clone(),
+            )
+        record = {"problem": key, "coefficients": digest(coefficients), "report": asdict(report)}
+        self.solved = (self.solved if self.solved.get("problem") == key else {}) | record
         return self
-
-    def leave_one_out(self) -> Tensor:
-        """Each stored row's prediction from the others, shaped like the targets. Differentiable.
-
-        If `fit` had `groups`, a row's whole group is left out. `report.leave_one_out` says how exact this is.
-        """
-        support = self._stored_support()
-        with without_autocast(self.device):
-            problem, penalty = self._problem(support, self.support_groups), self._live_penalty()
-            if self._checks_values:
-                _require_two_groups(problem)
-            solver = Exact(problem, 0.0) if is_traced() else self._choose(problem, penalty.item())
-            values = solver.left_out(penalty)
-            return self._targets(values, self.support_targets.shape[1:]).to(support.points.dtype)
 
     def path(self, penalties: Any) -> PenaltyPath:
         """Leave-one-out error, GCV, degrees of freedom and Hori's rate for each of `penalties` (P,)."""
@@ -136,53 +132,111 @@ class KernelRidge(SolvedLayer):
             raise ValueError(f"penalties must be a list of numbers; got shape {tuple(penalties.shape)}")
         least, _ = (checks.positive_number(extreme, "each penalty") for extreme in penalties.aminmax())
         with torch.no_grad(), evaluating(self.embedding):
-            problem = self._problem(self._stored_support(), self.support_groups)
-            _require_two_groups(problem)
-            rows = problem.present()
-            return path(self._choose(problem.take(rows), least), penalties, self._errors(rows))
+            ridge, distinct = self.estimator(validate=True), self.embedded(distinct=True)
+            problem = ridge.left_out_problem(distinct, self.log_bandwidth.double().exp())
+            return path(ridge.choose(problem, least), penalties, errors_of(distinct))
 
     def extra_repr(self) -> str:
-        penalty = f"{self.penalty:.4g}" if self.has_penalty else None
         solver = self.solved["report"]["solver"] if self.solved else self.solver
-        return f"{super().extra_repr()}, penalty={penalty}, solver={solver!r}"
+        return f"{super().extra_repr()}, solver={solver!r}"
 
     # ---- Tuning
 
-    def _errors(self, kept: Tensor) -> Errors:
-        """The scorer for the problem that holds the stored rows `kept`."""
+    def estimator(self, validate: bool | None = None, trial: bool = False) -> Ridge:
+        limits = Limits(self.tolerance, self.max_rank, self.max_iterations)
+        validate = self.validate and is_concrete() if validate is None else validate
+        return Ridge(self.kernel, self.intercept, self.solver, limits, validate, trial)
 
-        def errors(values: Tensor, rows: Tensor) -> Tensor:
-            targets = self.support_targets[kept[rows]].double()
-            if self.output is None:
-                return (values - self._values(targets, 1)).square_().sum(2)
-            targets = targets[:, None] if targets.ndim == 1 else targets
-            points = self.output.project(values, targets.shape[1:], warn=False)
-            return self.output.squared_distance(points, targets)
+    def _as_data(self, x: Any, y: Any, weights: Any, batch_dims: int | None, validate: bool) -> Data:
+        data = super()._as_data(x, y, weights, batch_dims, validate)
+        if validate and data.weights is not None and (data.weights.amax(-1) < LEAST_WEIGHT**0.5).any():
+            raise ValueError(f"sample_weight is under {LEAST_WEIGHT**0.5:.0e} in every row; scale it up")
+        return data
 
-        return errors
+    def _pilot(self, distinct: Embedded) -> Embedded:
+        return distinct if self.ranks.size == 1 else distinct.sample(PILOT_ROWS)
 
-    def _tune(self) -> None:
-        support = self._stored_support()
-        searches = self.tunes_bandwidth and self.bandwidth_rule is None
-        if searches or self.tunes_penalty:
-            problem = self._problem(support, self.support_groups)
-            _require_two_groups(problem)
-            bandwidth, penalty = Tuner(problem, self._errors, self.penalty_rule, self.solver).run(
-                None if searches else self.bandwidth.item(),
-                None if self.tunes_penalty else self.penalty.item(),
-            )
-            if searches:
-                self._use_log_bandwidth(math.log(bandwidth))
-            if self.tunes_penalty:
-                self._use_log_penalty(math.log(penalty))
-        self._refresh(support)
-
-
-def _require_two_groups(problem: Problem) -> None:
-    rows = problem.present()
-    groups = rows if problem.groups is None else problem.groups[rows]
-    if (groups == groups[:1]).all():
-        raise ValueError(
-            "leave-one-out needs at least two rows, in different groups, with positive weight; "
-            "give both the bandwidth and the penalty to fit without it"
+    def _search(self, distinct: Embedded, given: dict[str, float], scored: Tensor | None = None) -> Choice:
+        """`scored` (n,) marks the rows of the pilot that leave-one-out can judge by, if not all."""
+        ridge, rule = (
+            self.estimator(validate=True),
+            None if "penalty" in given else self.rules.get("penalty") or "leave_one_out",
         )
+        if self.solver is not None:
+            solver, rows = SOLVERS[self.solver], sum(self.ranks.counts(self.present().inputs))
+            rows = rows // self.ranks.size if solver.runs_on_shards else rows
+            solver.require_room(rows, ridge.limits, self.device, sweeps=rule == "hori")
+        pilot = self._pilot(distinct)
+        problem = ridge.left_out_problem(pilot, self.log_bandwidth.double().exp())
+        tuner = Tuner(problem, lambda rows: errors_of(pilot, rows, scored), rule, self.solver)
+        found = tuner.run(
+            *(math.exp(given[name]) if name in given else None for name in self.HYPERPARAMETERS)
+        )
+        logs = dict(zip(self.HYPERPARAMETERS, map(math.log, found), strict=True))
+        return Choice(self.ranks.objects(logs)[0] | given)
+
+    def adopt(self, choice: Choice) -> None:
+        super().adopt(choice)
+        self.solve()
+
+    # ---- Predicting
+
+    def _current(self) -> tuple[str, Fit]:
+        with torch.no_grad(), evaluating(self.embedding):
+            return self._fit(self.embedded().support)
+
+    def _fit(self, support: Support) -> tuple[str, Fit]:
+        """The digest of the problem on `support`, and its fit: the saved one, if that has this digest."""
+
+        def whole_digest() -> str:  # So that all ranks agree, and a solution outlives `shard` and `unshard`.
+            parts = support.points, support.values, support.weights
+            whole = [None if t is None else self.ranks.collect(t, everywhere=False) for t in parts]
+            return self.ranks.objects(digest(*whole))[0]
+
+        def make() -> Fit:
+            saved = None
+            # A cast would have rounded the coefficients.
+            if self.solved.get("problem") == key and self.solved["coefficients"] == digest(self.coefficients):
+                saved = Solution(
+                    self.coefficients.to(torch.float64, copy=True),
+                    self.centres,
+                    Report(**self.solved["report"]),
+                )
+            ridge, penalty = self.estimator(), self.log("penalty").double().exp().item()
+            return Fit(
+                ridge, ridge.problem(support, self.log_bandwidth.double().exp()), penalty, saved, trains
+            )
+
+        settings = self.kernel.name, self.intercept, self.solver, self.tolerance, self.max_rank
+        rows = support.derived("digest", whole_digest)
+        key = f"{rows} {self.log_bandwidth.item()!r} {self.log_penalty.item()!r} {settings}"
+        key, trains = (
+            key if is_built_in(self.kernel) else f"{key} {signature(self.kernel)}",
+            torch.is_grad_enabled(),
+        )
+        return key, self._cache.get("fit", make, (key, self.kernel, self.loop))
+
+    def _expansion(self, support: Support) -> Expansion:
+        fit = self._fit(support)[1]
+        if not needs_graph(
+            support.points, support.values, support.weights, self.log_bandwidth, self.log_penalty
+        ):
+            return fit.expansion()
+        bandwidth, penalty = (log.double().exp() for log in self.logs().values())
+        return fit.expansion(self.estimator().problem(support, bandwidth), penalty)
+
+    def _from_stored(self, embedded: Embedded, points: Tensor, query_groups: Tensor | None) -> Tensor:
+        if query_groups is not None:
+            return super()._from_stored(embedded, points, query_groups)
+        if not is_traced():
+            expansion = self._expansion(embedded.support)
+        elif (outside := untraced(tensors_of(self), len(embedded) > TRACED_ROWS)) is not None:
+            expansion = outside(lambda: self._expansion(self.embedded().support))
+        else:  # A tracer hides the values that would show the coefficients to be current.
+            return super()._from_stored(embedded, points, None)
+        values = expansion(points, self.log_bandwidth.double().exp())
+        return embedded.targets_of(values, self.validate).to(points.dtype)
+
+    def equivalent_weights(self, points: Tensor) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            return self._current()[1].solver.equivalent_weights(points.double())

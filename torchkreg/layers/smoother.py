@@ -1,22 +1,22 @@
 """The extrinsic kernel smoother."""
 
 import math
-import warnings
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import geoopt
-import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
 from torchkreg.core.kernels import KernelLike
-from torchkreg.estimators.local_linear import LocalLinear
-from torchkreg.layers.base import KernelLayer
-from torchkreg.manifolds import ConvergenceError, NotUniqueWarning, frechet_mean
-from torchkreg.reduction import Support
-from torchkreg.reduction.own_rows import OwnRows
-from torchkreg.tuning import smoother as tuning
+from torchkreg.core.tracing import is_concrete
+from torchkreg.estimators.embedded import Embedded
+from torchkreg.estimators.smoother import Smoother
+from torchkreg.layers.base import Choice, KernelLayer
+from torchkreg.manifolds import frechet_mean
 from torchkreg.tuning.bandwidths import RateRule
+from torchkreg.tuning.smoother import choose_bandwidth
+
+OPTIONS = {"degree": (0, 1), "mean": ("extrinsic", "frechet")}
 
 
 class ExtrinsicSmoother(KernelLayer):
@@ -52,108 +52,44 @@ class ExtrinsicSmoother(KernelLayer):
         output: geoopt.Manifold | None = None,
         mean: str = "extrinsic",
     ) -> None:
-        super().__init__(embedding, bandwidth, kernel, output)
-        if degree not in (0, 1):
-            raise ValueError(f"degree must be 0 or 1; got {degree!r}")
-        if mean not in ("extrinsic", "frechet"):
-            raise ValueError(f"mean must be 'extrinsic' or 'frechet'; got {mean!r}")
-        self.degree, self.mean = int(degree), mean
+        super().__init__(embedding, kernel, output, bandwidth=bandwidth)
+        self.degree, self.mean = degree, mean
         self.curve: list[list[float]] = []
 
-    def leave_one_out(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Each stored row's prediction from the others, shaped like the targets. Differentiable.
-
-        If `fit` had `groups`, a row's whole group is left out. `rows` restricts the result to some rows.
-        """
-        return self._left_out(self._stored_support(), rows, self.log_bandwidth.exp(), self._iterates)
+    def _setting(self, name: str, value: Any) -> Any:
+        return checks.one_of(value, name, OPTIONS[name]) if name in OPTIONS else super()._setting(name, value)
 
     @property
     def _iterates(self) -> bool:
         """Whether the mean is a Fréchet mean that projection would not give."""
         return self.mean == "frechet" and self.output is not None and not self.output.manifold.means_agree
 
-    def _values(self, targets: Tensor, leading: int) -> Tensor:
+    def estimator(self, validate: bool | None = None, trial: bool = False) -> Smoother:
+        if self.ranks.size > 1:
+            self.require_shardable()
+        validate = self.validate and is_concrete() if validate is None else validate
+        return Smoother(self.kernel, self.degree, self._iterates, validate, trial)
+
+    def require_shardable(self) -> None:
         if self._iterates:
-            return targets.reshape(*targets.shape[:leading], -1)
-        return super()._values(targets, leading)
+            raise ValueError(
+                "mean='frechet' iterates over all rows on one device, so its support cannot be sharded: "
+                "use mean='extrinsic'"
+            )
 
-    def _left_out(self, support: Support, rows: Tensor | slice, bandwidth: Tensor, iterate: bool) -> Tensor:
-        assert support.groups is not None
-        shape = self.support_targets.shape[1:]
-        return self._smooth(support.points[rows], support, support.groups[rows], shape, bandwidth, iterate)
+    def _search(self, distinct: Embedded, given: dict[str, float]) -> Choice:
+        smoother = self.estimator()
+        if smoother.frechet and self.output is not None:  # A space without such means is refused at once.
+            frechet_mean(self.output.manifold, distinct.data.targets[:2], warn=False)
+        best = choose_bandwidth(smoother, distinct)
+        return Choice({"bandwidth": best.x}, [[math.exp(h), loss] for h, loss in sorted(best.tried.items())])
 
-    def _estimate(
-        self, query: Tensor, support: Support, query_groups: Tensor | None, shape: torch.Size
-    ) -> Tensor:
-        return self._smooth(query, support, query_groups, shape, self.log_bandwidth.exp(), self._iterates)
+    def adopt(self, choice: Choice) -> None:
+        super().adopt(choice)
+        self.curve = choice.curve
 
-    def _lines(self, support: Support) -> LocalLinear | None:
-        if self.degree == 0:
-            return None
-        return support.derived("lines", lambda: LocalLinear(support, rough=self._fitting))
-
-    def _equivalent_weights(self, points: Tensor) -> Tensor:
-        support, bandwidth = self._stored_support(), self.bandwidth.double()
-        lines = self._lines(support)
-
-        def keep(part: Tensor, weights: Tensor) -> Tensor:
-            return weights if lines is None else lines.weights(part, weights, bandwidth)
-
-        return support.map_weights(keep, points, bandwidth, self.kernel, None, False)
-
-    def _smooth(
-        self,
-        query: Tensor,
-        support: Support,
-        query_groups: Tensor | None,
-        shape: torch.Size,
-        bandwidth: Tensor,
-        iterate: bool,
-    ) -> Tensor:
-        bandwidth = checks.cast(checks.cast(bandwidth, query.device), torch.float64)
-        arguments = query, bandwidth, self.kernel, query_groups, self._checks_values
-        lines = self._lines(support)
-        if not iterate:
-            return self._targets((lines or support).mean(*arguments), shape)
-        assert self.output is not None
-        manifold, point = self.output.manifold, shape or (1,)
-        targets = support.values.unflatten(-1, point)
-        targets = targets.unsqueeze(-len(point) - 2) if support.values.ndim > 2 else targets
-
-        def combine(part: Tensor, weights: Tensor) -> Tensor:
-            weights = weights if lines is None else lines.weights(part, weights, bandwidth)
-            return frechet_mean(manifold, targets, weights).flatten(-len(point))
-
-        means = support.map_weights(combine, *arguments)
-        return means.reshape(*means.shape[:-1], *shape)
-
-    def _tune(self) -> None:
-        self.curve = []
-        if not self.tunes_bandwidth or self.bandwidth_rule is not None:
-            return
-        stored, targets, weights = self._stored_support(), self.support_targets, self.support_weights
-        weights = None if weights is None else weights / weights.mean()
-        small = OwnRows(stored) if self.loop is None and tuning.is_small(stored.points) else None
-
-        def errors_against(values: Tensor, iterate: bool) -> tuning.RowErrors:
-            support = small.with_values(values) if small else stored.for_search(values, self.loop)
-
-            def errors(log_bandwidth: float, rows: Tensor | slice) -> Tensor:
-                bandwidth = torch.full((), math.exp(log_bandwidth), dtype=torch.float64, device=self.device)
-                try:
-                    squared = self.errors(self._left_out(support, rows, bandwidth, iterate), targets[rows])
-                except ConvergenceError:
-                    return torch.full_like(stored.points[rows, 0], torch.inf, dtype=torch.float64)
-                return squared if weights is None else squared * weights[rows]
-
-            return errors
-
-        extrinsic = super()._values(targets.to(stored.values.dtype), 1) if self._iterates else stored.values
-        refined = errors_against(stored.values, True) if self._iterates else None
-        with warnings.catch_warnings(action="ignore", category=NotUniqueWarning):
-            best, tried = tuning.choose(stored.points, self.kernel, errors_against(extrinsic, False), refined)
-        self._use_log_bandwidth(best)
-        self.curve = [[math.exp(h), loss] for h, loss in sorted(tried.items())]
+    def equivalent_weights(self, points: Tensor) -> Tensor:
+        return self.estimator().equivalent_weights(self.embedded(), self.logs(), points)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, degree={self.degree}" + (

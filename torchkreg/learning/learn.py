@@ -1,34 +1,30 @@
 """The public function: chooses the rows and the optimiser, and keeps the result only if it is better."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from contextlib import nullcontext
+from typing import NamedTuple, TypeVar
 
 import geoopt
 import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
-from torchkreg.embeddings.base import evaluating
-from torchkreg.embeddings.checked import count, size
-from torchkreg.layers.base import KernelLayer
-from torchkreg.layers.ridge import KernelRidge
-from torchkreg.layers.scores import leave_one_out_errors, mean_and_error, weighted
+from torchkreg.core.modules import Snapshot, evaluating, tensors_of, trainable
+from torchkreg.core.statistics import mean_and_error
+from torchkreg.layers.base import Choice, KernelLayer, require_layer
+from torchkreg.layers.saving import all_or_nothing
 from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.learning import optimisers
 from torchkreg.learning.parameters import (
     Coordinates,
-    Snapshot,
-    free_bandwidth,
+    is_resizable,
     last_low_rank,
+    resize,
     standardise,
-    trainable,
     uneven_columns,
     widened,
 )
-from torchkreg.learning.start import follow_training_mode, is_flat, tune_for_descent
-from torchkreg.learning.subsets import Rows, Trainee
+from torchkreg.learning.subsets import Rows
+from torchkreg.learning.trainee import Trainee
 
 Layer = TypeVar("Layer", bound=KernelLayer)
 
@@ -50,10 +46,6 @@ class _Sizes(NamedTuple):
 
 # A ridge's loss costs the cube of its rows, and a smoother's at most the square.
 SMOOTHER, RIDGE = _Sizes(6000, 2**16, 2**10), _Sizes(1200, 1200, 2**9)
-
-
-class _NoGain(Exception):
-    pass
 
 
 def learn_embedding(
@@ -80,37 +72,31 @@ def learn_embedding(
         True
     """
     embedding = _checked(model)
-    count(steps, "steps")
-    size(batch_size, "batch_size", 2)
+    checks.count(steps, "steps")
+    checks.size(batch_size, "batch_size", 2)
     checks.positive_number(learning_rate, "learning_rate")
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        _undone_on_failure(model, embedding),
-        free_bandwidth(model),
-        suppress(_NoGain),
-        _undone_on_failure(model, embedding),
-    ):
-        _learn(model, embedding, steps, batch_size, learning_rate)
+    with torch.inference_mode(False), torch.enable_grad(), all_or_nothing(model):
+        given = model.given()
+        # A given bandwidth far off the points' own scale would leave no gradient to follow. So where a last
+        # linear map can be rescaled to match it in the end, it is tuned for a while.
+        aim = given.pop("bandwidth", None) if is_resizable(embedding) else None
+        whole = Trainee(model, model.distinct(), given, model.logs())
+        start, before = None if aim is None else whole.tune(), Snapshot(tensors_of(embedding))
+        if (choice := _learn(whole, embedding, steps, batch_size, learning_rate)) is None:
+            before.restore()
+        if start is not None and aim is not None:
+            resize(embedding, aim - (choice or start).logs["bandwidth"])
+            model.retune()
+        elif choice is not None:
+            model.adopt(choice)
     return model
 
 
-@contextmanager
-def _undone_on_failure(model: KernelLayer, embedding: nn.Module) -> Iterator[None]:
-    before = Snapshot(embedding)
-    try:
-        with model._all_or_nothing():
-            yield
-    except BaseException:
-        before.restore()
-        raise
-
-
 def _checked(model: KernelLayer) -> nn.Module:
-    if not isinstance(model, KernelLayer):
-        raise TypeError(f"model must be a smoother, a ridge or a discriminant; got a {type(model).__name__}")
+    require_layer(model)
     if not model.is_fitted:
         raise RuntimeError("learn_embedding trains on the stored support: call model.fit(x, y) first")
+    require_layer(model, whole=True)
     if model.embedding is None or not trainable(model.embedding):
         raise ValueError(
             f"the model's embedding, {model.embedding!r}, has no parameter to train. Use one that has, "
@@ -119,79 +105,71 @@ def _checked(model: KernelLayer) -> nn.Module:
     return model.embedding
 
 
-def _learn(model: KernelLayer, embedding: nn.Module, steps: int, batch_size: int | None, rate: float) -> None:
-    rows, low_rank = Rows(model), last_low_rank(embedding)
+def _learn(
+    whole: Trainee, embedding: nn.Module, steps: int, batch_size: int | None, rate: float
+) -> Choice | None:
+    """The hyperparameters that suit the trained embedding on the `whole` data, or None if it is no better."""
+    model, data = whole.model, whole.data
+    rows, low_rank = Rows(data), last_low_rank(embedding)
     sizes = SMOOTHER if isinstance(model, ExtrinsicSmoother) else RIDGE
-    if few := _is_few(trainable(embedding), len(rows.all)):
-        training, judged = rows.all, rows.draw(rows.all, SCORED_ROWS)
-        draw = partial(rows.draw, training, sizes.first)
+    if few := _is_few(trainable(embedding), len(data)):
+        training, judged, most = rows.all, rows.draw(rows.all, SCORED_ROWS), sizes.first
     else:
-        training, judged = rows.split(HELD_OUT_ROWS)
-        draw = partial(rows.draw, training, batch_size or sizes.batch)
-    trainee = Trainee(model, first := draw())
-    layer, whole = trainee.layer, len(first) == len(rows.all)
-    factors = uneven_columns(layer, model.support_inputs[first])
+        (training, judged), most = rows.split(HELD_OUT_ROWS), batch_size or sizes.batch
+    trainee = Trainee(model, data[rows.draw(training, most)], whole.given, whole.logs)
+    factors, sees_all = uneven_columns(embedding, trainee.data.inputs), len(trainee.data) == len(data)
 
-    if few and whole and not (factors or low_rank or layer.bandwidth_rule or is_flat(layer)):
+    if few and sees_all and not (factors or low_rank or model.rules.get("bandwidth") or trainee.is_flat()):
         # This descends the model's own loss from where it stands, so it cannot lose.
-        _search(layer, factors, steps)
-        _adopt(model, layer)
-        return
+        _search(trainee, embedding, factors, steps)
+        return whole.tune() if model.rules.get("penalty") else trainee.choice()
 
     def train() -> None:
-        tune_for_descent(layer)
+        trainee.tune_for_descent()
         if few:
-            _search(layer, factors, steps)
+            _search(trainee, embedding, factors, steps)
         else:
-            follow_training_mode(layer)
-            optimisers.adam(Coordinates(layer, factors), trainee, draw, judged, steps, rate)
+            trainee.follow_training_mode()
+            coordinates = Coordinates(embedding, trainee.logs, factors)
+            optimisers.adam(
+                coordinates, trainee, lambda: data[rows.draw(training, most)], data[judged], steps, rate
+            )
 
-    errors_before = _errors(model, judged)
+    @torch.no_grad()
+    def errors() -> Tensor:
+        with evaluating(embedding):
+            return whole.errors(judged)
+
+    errors_before = errors()
     with nullcontext() if low_rank is None else widened(low_rank, factors):
         standardise(factors)
         train()
     if low_rank is not None:
         train()
-    if few and not whole and sizes.last > sizes.first:
-        trainee.use(rows.draw(training, sizes.last))
+    if few and not sees_all and sizes.last > sizes.first:
+        trainee.data = data[rows.draw(training, sizes.last)]
         train()
-    model.retune()
-    gain, error = mean_and_error(weighted(model, errors_before - _errors(model, judged), judged))
+    choice = whole.tune()
+    gain, error = mean_and_error(errors_before - errors())
     # The held-out rows chose where to stop, which flatters the result by about one standard error.
-    if not gain > (0 if few else error):
-        raise _NoGain
+    return choice if gain > (0 if few else error) else None
 
 
-def _adopt(model: KernelLayer, trained: KernelLayer) -> None:
-    """Take the bandwidth and the penalty from a copy that was trained on all the rows."""
-    model._use_log_bandwidth(trained.log_bandwidth.item())
-    if isinstance(model, ExtrinsicSmoother):
-        model.curve = []
-    elif isinstance(model, KernelRidge) and model.penalty_rule in (None, "leave_one_out"):
-        model._use_log_penalty(cast(KernelRidge, trained).log_penalty.item())
-        model.solve()
-    else:
-        model.retune()
-
-
-def _search(layer: KernelLayer, factors: dict[nn.Module, Tensor], steps: int) -> None:
-    rows, coordinates = Rows(layer), Coordinates(layer, factors)
+def _search(trainee: Trainee, embedding: nn.Module, factors: dict[nn.Module, Tensor], steps: int) -> None:
+    rows, coordinates = Rows(trainee.data), Coordinates(embedding, trainee.logs, factors)
     scored, width = rows.draw(rows.all, SCORED_ROWS), sum(coordinates.sizes)
     seen: list[Tensor] = []
 
-    def errors() -> Tensor:
-        return weighted(layer, leave_one_out_errors(layer, scored), scored)
-
     def loss() -> Tensor:
-        found = errors()
+        found = trainee.errors(scored)
         seen.append(found.detach())
         return found.mean()
 
-    with evaluating(layer.embedding):
+    with evaluating(embedding):
         optimisers.quasi_newton(coordinates, loss, len(scored), min(steps, 10 * width))
-        rough = isinstance(layer, ExtrinsicSmoother) and _is_rough(min(seen, key=torch.mean))
+        rough = isinstance(trainee.model, ExtrinsicSmoother) and _is_rough(min(seen, key=torch.mean))
         if rough and width <= BAGGED_PARAMETERS:
-            optimisers.bag(coordinates, errors, seen[0].mean().item())
+            optimisers.bag(coordinates, lambda: trainee.errors(scored), seen[0].mean().item())
 
 
 def _is_rough(errors: Tensor) -> bool:
@@ -206,9 +184,3 @@ def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
     width = sum(parameter.numel() for parameter in parameters)
     flat = not any(isinstance(parameter, geoopt.ManifoldParameter) for parameter in parameters)
     return flat and width <= min(FEW_PARAMETERS, rows / ROWS_PER_PARAMETER)
-
-
-@torch.no_grad()
-def _errors(model: KernelLayer, rows: Tensor) -> Tensor:
-    with evaluating(model.embedding):
-        return leave_one_out_errors(model, rows)

@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchkreg import manifolds, solvers
+from torchkreg.core.data import Data
+from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.modules import Snapshot, evaluating, tensors_of
 from torchkreg.core.progress import progress
-from torchkreg.embeddings.base import evaluating
-from torchkreg.learning.parameters import Coordinates, Snapshot
-from torchkreg.learning.subsets import Trainee
+from torchkreg.core.sampling import seeded
+from torchkreg.learning.parameters import Coordinates
+from torchkreg.learning.trainee import Trainee
 
 FIRST_STEP = 0.5
 REACH = 12  # A scale may change by e^12 either way, which is as good as dropping a column.
@@ -43,7 +45,7 @@ def quasi_newton(coordinates: Coordinates, loss: Callable[[], Tensor], rows: int
         here, done = point.copy(), done + 1
         try:
             value = loss()
-        except (solvers.ConvergenceError, manifolds.ConvergenceError, torch.linalg.LinAlgError):
+        except (ConvergenceError, torch.linalg.LinAlgError):
             if done == 1:
                 raise
             raise _Done from None  # The step went past what float64 can solve.
@@ -72,7 +74,7 @@ def bag(coordinates: Coordinates, errors: Callable[[], Tensor], ceiling: float) 
     The deepest dip of a rough loss is partly luck, and descent finds only the nearest. It does not move
     if the mean of the errors would end above `ceiling`.
     """
-    count, generator = sum(coordinates.sizes), torch.Generator().manual_seed(0)
+    count, generator = sum(coordinates.sizes), seeded()
     sobol = torch.quasirandom.SobolEngine(count, scramble=True, seed=0)
     centre = here = torch.zeros(count, dtype=torch.float64, device="cpu")
     resamples = here.new_empty(RESAMPLES, len(errors())).exponential_(generator=generator)
@@ -102,27 +104,27 @@ def _broken_gradient(step: int) -> ValueError:
 def adam(
     coordinates: Coordinates,
     trainee: Trainee,
-    draw: Callable[[], Tensor],
-    held_out: Tensor,
+    draw: Callable[[], Data],
+    held_out: Data,
     steps: int,
     learning_rate: float,
 ) -> None:
     """Adam on the batches that `draw` gives. It ends at the point that predicted `held_out` rows best."""
-    layer, reference = trainee.layer, draw()
-    assert layer.embedding is not None
-    embedding, own = layer.embedding, list(layer.parameters(recurse=False))
+    embedding, reference = trainee.model.embedding, draw()
+    assert embedding is not None
+    trained = [*tensors_of(embedding), *trainee.logs.values()]
 
     def held_out_loss() -> float:
-        trainee.use(reference)
+        trainee.data = reference
         with torch.no_grad(), evaluating(embedding):
             return trainee.held_out_loss(held_out).item()
 
-    step = torch.zeros(sum(coordinates.sizes), dtype=torch.float32, device=layer.device)
+    step = torch.zeros(sum(coordinates.sizes), dtype=torch.float32, device=trainee.model.device)
     optimiser = torch.optim.Adam([step], learning_rate, betas=(0.9, 0.99))
-    best, least, stale = Snapshot(embedding, *own), held_out_loss(), 0
+    best, least, stale = Snapshot(trained), held_out_loss(), 0
     for done in progress("learning the embedding", range(1, steps + 1)):
-        trainee.use(draw())
-        loss = layer.leave_one_out_loss()
+        trainee.data = draw()
+        loss = trainee.errors().mean()
         if loss > 0:
             step.grad = coordinates.gradient(loss)
             if not step.grad.isfinite().all():
@@ -135,7 +137,7 @@ def adam(
         score = held_out_loss()
         stale = 0 if score < least * (1 - GAIN) else stale + 1
         if score < least:
-            best, least = Snapshot(embedding, *own), score
+            best, least = Snapshot(trained), score
         if stale == PATIENCE // 2:
             optimiser.param_groups[0]["lr"] /= 2
         if stale == PATIENCE:

@@ -3,45 +3,20 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 
 import geoopt
 import torch
 from torch import Tensor, nn
 
+from torchkreg.core.modules import evaluating, trainable
+from torchkreg.core.sampling import seeded
 from torchkreg.embeddings import LowRank, Scale
-from torchkreg.embeddings.base import evaluating
-from torchkreg.layers.base import KernelLayer
+from torchkreg.embeddings.base import points_of
 
 UNEVEN = 3  # Columns whose deviations differ by more than this factor are taken to have different units.
 BANDWIDTH_UNIT = 0.3  # It rescales every column at once, so the loss curves most along it.
 WIDEST = 64
 LEAST_UNIT = 0.03  # For a tensor that starts at zero, such as a bias.
-
-
-def trainable(module: nn.Module) -> list[nn.Parameter]:
-    return [p for p in module.parameters() if p.requires_grad and p.is_floating_point()]
-
-
-def tuned(layer: KernelLayer) -> list[str]:
-    """The names of the layer's own parameters that the user left to be chosen."""
-    free = {
-        "log_bandwidth": layer.tunes_bandwidth and layer.bandwidth_rule is None,
-        "log_penalty": getattr(layer, "tunes_penalty", False),
-    }
-    return [name for name, is_free in free.items() if is_free]
-
-
-class Snapshot:
-    """The values of a module's parameters and buffers."""
-
-    def __init__(self, module: nn.Module, *others: Tensor) -> None:
-        self.saved = [(t, t.detach().clone()) for t in chain(module.parameters(), module.buffers(), others)]
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for tensor, value in self.saved:
-            tensor.copy_(value)
 
 
 @contextmanager
@@ -56,13 +31,12 @@ def _inputs_of(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
 
 
 @torch.no_grad()
-def uneven_columns(layer: KernelLayer, inputs: Tensor) -> dict[nn.Module, Tensor]:
+def uneven_columns(embedding: nn.Module, inputs: Tensor) -> dict[nn.Module, Tensor]:
     """The inverse deviations (features,) of what each `Scale` and `LowRank` receives, if they are uneven."""
-    assert layer.embedding is not None
-    linear = [m for m in layer.embedding.modules() if isinstance(m, Scale | LowRank) and trainable(m)]
-    with _inputs_of(list(linear)) as seen, evaluating(layer.embedding):
+    linear = [m for m in embedding.modules() if isinstance(m, Scale | LowRank) and trainable(m)]
+    with _inputs_of(list(linear)) as seen, evaluating(embedding):
         if linear:
-            layer._embed(inputs, 1, "x")
+            points_of(embedding, inputs, 1, "x", validate=False)
     factors = {}
     for module, columns in seen.items():
         columns = columns.flatten(0, -2).double()
@@ -75,9 +49,9 @@ def uneven_columns(layer: KernelLayer, inputs: Tensor) -> dict[nn.Module, Tensor
 
 @torch.no_grad()
 def standardise(factors: dict[nn.Module, Tensor]) -> None:
-    """Give the columns of each untrained module an equal say.
+    """Give the columns of each untrained module equal deviations.
 
-    A column's gradient goes with the square of its say, so one in small units would never be found.
+    A column's gradient is proportional to the square of its scale, so one in small units would be missed.
     """
     untrained = [module for module in factors if isinstance(module, Scale | LowRank) and module.is_untrained]
     for module in untrained:
@@ -91,29 +65,19 @@ def _last(embedding: nn.Module) -> nn.Module:
     return _last(embedding[-1]) if isinstance(embedding, nn.Sequential) else embedding
 
 
-@contextmanager
-def free_bandwidth(model: KernelLayer) -> Iterator[None]:
-    """Let a given bandwidth be tuned for a while, if a last linear map can then be rescaled to match it.
-
-    One that is far off the points' own scale would leave no gradient to follow.
-    """
-    assert model.embedding is not None
-    last = _last(model.embedding)
+def is_resizable(embedding: nn.Module) -> bool:
+    """Whether it ends in a linear map that `resize` may change."""
+    last = _last(embedding)
     plain = [p for p in trainable(last) if not isinstance(p, geoopt.ManifoldParameter)]
-    linear = type(last) in (Scale, LowRank, nn.Linear) and len(plain) == len(list(last.parameters()))
-    if model.tunes_bandwidth or model.bandwidth_rule or not linear:
-        yield
-        return
-    given, model.tunes_bandwidth = model.log_bandwidth.item(), True
-    model.retune()
-    yield
-    with torch.no_grad():
-        shift = given - model.log_bandwidth.item()
-        for parameter in plain:
-            parameter.copy_(parameter + shift if isinstance(last, Scale) else parameter * math.exp(shift))
-    model._use_log_bandwidth(given)
-    model.tunes_bandwidth = False
-    model.retune()
+    return type(last) in (Scale, LowRank, nn.Linear) and len(plain) == len(list(last.parameters()))
+
+
+@torch.no_grad()
+def resize(embedding: nn.Module, log_factor: float) -> None:
+    for parameter in (last := _last(embedding)).parameters():
+        parameter.copy_(
+            parameter + log_factor if isinstance(last, Scale) else parameter * math.exp(log_factor)
+        )
 
 
 def last_low_rank(embedding: nn.Module) -> LowRank | None:
@@ -132,9 +96,7 @@ def widened(module: LowRank, factors: dict[nn.Module, Tensor]) -> Iterator[None]
     """
     narrow = module.weight
     rank, features = narrow.shape
-    random = torch.randn(
-        features, min(features, WIDEST), generator=torch.Generator().manual_seed(0), device="cpu"
-    )
+    random = torch.randn(features, min(features, WIDEST), generator=seeded(), device="cpu")
     module.weight = nn.Parameter(torch.linalg.qr(random)[0].mT.to(narrow).contiguous())
     try:
         yield
@@ -147,16 +109,19 @@ def widened(module: LowRank, factors: dict[nn.Module, Tensor]) -> Iterator[None]
 
 
 class Coordinates:
-    """The trained parameters of a `layer` as one vector. A step of 1 changes any of them by its own size."""
+    """An embedding's parameters and some `logs` as one vector. A step of 1 changes any by its own size."""
 
-    def __init__(self, layer: KernelLayer, factors: dict[nn.Module, Tensor]) -> None:
-        assert layer.embedding is not None
-        own = [getattr(layer, name).requires_grad_() for name in tuned(layer)]
-        self.parameters = trainable(layer.embedding) + own
+    def __init__(
+        self, embedding: nn.Module, logs: dict[str, Tensor], factors: dict[nn.Module, Tensor]
+    ) -> None:
+        own = [log for log in logs.values() if log.requires_grad]
+        self.parameters = [*trainable(embedding), *own]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        fixed = {m.log_scale: 1.0 for m in layer.embedding.modules() if isinstance(m, Scale)}
-        fixed |= {p: BANDWIDTH_UNIT if p is layer.log_bandwidth else 1.0 for p in own}
-        columns = {m.weight: factor for m, factor in factors.items() if isinstance(m, LowRank)}
+        fixed: dict[Tensor, float] = {m.log_scale: 1.0 for m in embedding.modules() if isinstance(m, Scale)}
+        fixed |= {p: BANDWIDTH_UNIT if p is logs["bandwidth"] else 1.0 for p in own}
+        columns: dict[Tensor, Tensor] = {
+            m.weight: factor for m, factor in factors.items() if isinstance(m, LowRank)
+        }
         self.units = [fixed.get(p) or _unit(p.detach(), columns.get(p)) for p in self.parameters]
 
     def gradient(self, loss: Tensor) -> Tensor:

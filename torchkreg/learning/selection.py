@@ -7,14 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchkreg.core.data import Data
+from torchkreg.core.modules import evaluating
 from torchkreg.core.progress import progress
-from torchkreg.embeddings.base import evaluating
-from torchkreg.layers.base import KernelLayer
-from torchkreg.layers.held_out import held_out
-from torchkreg.layers.scores import leave_one_out_errors, mean_and_error
-from torchkreg.learning import learn_embedding
-
-__all__ = ["Score", "Table", "learn_embedding", "select_embedding"]
+from torchkreg.core.statistics import mean_and_error
+from torchkreg.layers.base import KernelLayer, require_layer
 
 Layer = TypeVar("Layer", bound=KernelLayer)
 Candidates = Iterable[nn.Module | None] | Mapping[str, nn.Module | None]
@@ -88,17 +85,16 @@ def select_embedding(
         >>> [score.name for score in table]
         ['LonLat()', 'None']
     """
-    if not isinstance(model, KernelLayer):
-        raise TypeError(f"model must be a smoother, a ridge or a discriminant; got {model!r}")
+    require_layer(model)
     results: list[tuple[str, float, float, Tensor]] = []
     for name, embedding in progress("trying embeddings", _named(candidates)):
         try:
             fitted = _with_embedding(model, embedding).fit(x, y, sample_weight=sample_weight, groups=groups)
-            errors = _errors(fitted, validation)
+            errors, scored = _errors(fitted, validation)
         except Exception as error:
             error.add_note(f"This was while trying the embedding {name}.")
             raise
-        sample = (fitted.support_weights, fitted.support_groups) if validation is None else (None, None)
+        sample = scored.weights, scored.groups
         loss = mean_and_error(errors, *sample)[0]
         if not results or loss < min(result[2] for result in results):
             winner = fitted  # Only the best so far is kept, since each holds a copy of the data.
@@ -148,9 +144,10 @@ def _with_embedding(model: Layer, embedding: nn.Module | None) -> Layer:
 
 
 @torch.no_grad()
-def _errors(model: KernelLayer, validation: tuple[Any, Any] | None) -> Tensor:
+def _errors(model: KernelLayer, validation: tuple[Any, Any] | None) -> tuple[Tensor, Data]:
+    if validation is not None:
+        data = model.held_out(validation)
+        return model.errors(model.outputs(data.inputs), data.targets), data
     with evaluating(model.embedding):
-        if validation is None:
-            return leave_one_out_errors(model)
-        inputs, targets = held_out(model, validation)
-        return model.errors(model(inputs), targets)
+        distinct = model.embedded(distinct=True)
+        return distinct.errors(model.estimator().left_out(distinct, model.logs())), distinct.data

@@ -12,6 +12,7 @@ from torchkreg.manifolds.space import ROUNDING, Shape, Space
 # Convex combinations have a squared Minkowski norm of at least 1, but negative weights can take it to the
 # light cone, where normalising sends a point to infinity. The divisor therefore stops shrinking here.
 LEAST_SQUARED_NORM = 0.25
+FLOAT32_HEIGHT = 250  # Past this x₀, rounding is over 1% of x₀² − ‖x₁…‖². It is geoopt's margin in the ball.
 
 
 def _minkowski(u: Tensor, v: Tensor) -> Tensor:
@@ -41,6 +42,9 @@ class Lorentz(Space, geoopt.Lorentz):
         squared_norm = torch.where(wide[..., :1] > 0, -_minkowski(wide, wide) / self.k, 0)
         point = self._lift(wide[..., 1:] / squared_norm.clamp_min(LEAST_SQUARED_NORM).sqrt())
         return point.to(flat.dtype), squared_norm[..., 0] <= 0
+
+    def needs_float64(self, x: Tensor) -> bool:
+        return bool((x[..., 0] > FLOAT32_HEIGHT * self.k.sqrt()).any())
 
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         point = self.projx(x)

@@ -57,6 +57,9 @@ class ProductManifold(Space, geoopt.ProductManifold):
             start = stop
         return joined_with_flags(found, flat.ndim - 1)
 
+    def needs_float64(self, x: Tensor) -> bool:
+        return any(space.needs_float64(part) for space, part in self.factors(x))
+
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return joined_with_flags([space.snap(part) for space, part in self.factors(x)], x.ndim - 1)
 

@@ -38,6 +38,9 @@ class Scaled(Space, geoopt.Scaled):
     def nearest(self, flat: Tensor, point_shape: Shape) -> tuple[Tensor, Tensor]:
         return self.base.nearest(flat / self.scale, point_shape)
 
+    def needs_float64(self, x: Tensor) -> bool:
+        return self.base.needs_float64(x)
+
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.base.snap(x)
 

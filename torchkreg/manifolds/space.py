@@ -64,6 +64,10 @@ class Space(geoopt.Manifold):
         """The points nearest to coordinates (..., E), and where (...) they are not unique."""
         return self.projx(flat.unflatten(-1, point_shape)), self.no_ties(flat)
 
+    def needs_float64(self, x: Tensor) -> bool:
+        """Whether any of these points lies where a narrower float cannot hold its embedding."""
+        return False
+
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Finite `x` moved onto the manifold, and where (...) rounding cannot explain the move."""
         point = self.projx(x)

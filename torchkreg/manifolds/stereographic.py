@@ -75,6 +75,9 @@ class Stereographic(Space, geoopt.Stereographic):
     def finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self.projx(x.to(dtype))
 
+    def needs_float64(self, x: Tensor) -> bool:
+        return bool((self._reach(x) > 1 - _MARGIN_FLOAT32).any())
+
     def snap(self, x: Tensor) -> tuple[Tensor, Tensor]:
         reach = self._reach(x.double())
         point = torch.where(reach < 1, x, x * ((1 - _MARGIN_FLOAT64) / reach.clamp_min(1)).to(x.dtype))

@@ -1,7 +1,6 @@
 """A fitted layer over its data."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.lines import Line2D
 
+from torchkreg.core.modules import evaluating
 from torchkreg.diagnostics import is_far
-from torchkreg.embeddings.base import embed
-from torchkreg.embeddings.checked import CheckedEmbedding
-from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.plot.common import MAIN, QUIET, array, axes, dot_size, padded, some_rows
 from torchkreg.uncertainty import Conformal
-from torchkreg.uncertainty.nearness import stored_support
 
 MARKERS = "o^sDvP"
 
@@ -38,7 +35,7 @@ def fit_with_band(
         column: Which to show, of targets (n, C).
     """
     x = _inputs(model, 1)[:, 0]
-    y = array(model.support_targets, "y").reshape(len(x), -1)
+    y = array(model.present().targets, "y").reshape(len(x), -1)
     if column is None and y.shape[1] > 1:
         raise ValueError(f"the targets have {y.shape[1]} columns: choose one with column=")
     grid, column = padded(x, 400, limits), column or 0
@@ -90,7 +87,7 @@ def decision_surface(
         margins = [surface[..., k] - np.delete(surface, k, 2).max(2) for k in range(surface.shape[2])]
         for k, margin in enumerate(margins):
             ax.contourf(across, up, margin, [0, np.inf], colors=f"C{k}", alpha=0.2)
-    rows, labels = some_rows(len(x)), model.support_classes.cpu().numpy()
+    rows, labels = some_rows(len(x)), model.decide(model.present().targets).cpu().numpy()
     handles: list[Artist] = []
     for k, name in enumerate(model.classes.tolist()):
         style: Any = {"color": f"C{k}", "marker": MARKERS[k % len(MARKERS)], "edgecolor": "white", "lw": 0.3}
@@ -112,15 +109,9 @@ def decision_surface(
 
 def _surface(model: KernelRidgeDiscriminant, grid: torch.Tensor) -> np.ndarray:
     """The scores (m, C), or NaN where the embedding is not defined, as outside the Poincaré disc."""
-    inside = np.ones(len(grid), dtype=bool)
-    if model.embedding is not None:
-        lenient = deepcopy(model.embedding).eval()
-        for module in lenient.modules():
-            if isinstance(module, CheckedEmbedding):
-                module.validate = False
-        with torch.no_grad():
-            inside = embed(lenient, grid.to(model.device)).flatten(1).isfinite().all(1).cpu().numpy()
-    scores = array(model.decision_function(grid[inside]), "the surface").reshape(inside.sum(), -1)
+    with torch.no_grad(), evaluating(model.embedding):
+        inside = model.valid_points(grid.to(model.device))[0].cpu().numpy()
+    scores = array(model.decision_function(grid[inside]), "the surface").reshape(len(inside), -1)
     surface = np.full((len(grid), scores.shape[1]), np.nan)
     surface[inside] = scores
     return surface
@@ -141,9 +132,9 @@ def _boundary(
 
 
 def _inputs(model: KernelLayer, columns: int) -> np.ndarray:
-    stored_support(model)
+    require_layer(model, whole=True)
     if model.support_inputs.shape[1:] != (columns,):
         raise ValueError(
             f"this picture needs inputs of shape (n, {columns}); got {tuple(model.support_inputs.shape)}"
         )
-    return array(model.support_inputs, "x")
+    return array(model.present().inputs, "x")

@@ -10,6 +10,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 
 from torchkreg.manifolds import KendallShapes, OutputSpace, SymmetricPositiveDefinite, preshape
 from torchkreg.plot.common import MAIN, array, axes
+from torchkreg.reduction.neighbours import Neighbours
 
 
 def shapes(
@@ -68,10 +69,8 @@ def ellipses(
     if centres is None or on_a_line:
         centres = np.stack([_numbers(centres, len(matrices)), np.zeros(len(matrices))], 1)
     if scale is None:
-        from scipy.spatial import KDTree
-
-        distinct = np.unique(centres, axis=0)
-        step = np.median(KDTree(distinct).query(distinct, [2])[0]) if len(distinct) > 1 else 1.0
+        distinct = torch.from_numpy(np.unique(centres, axis=0))
+        step = np.median(Neighbours(distinct).nearest(distinct, 2)[0][:, 1]) if len(distinct) > 1 else 1.0
         scale = step / 2 / np.sqrt(variances.max())
     angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
     circle = np.stack([np.cos(angles), np.sin(angles)])

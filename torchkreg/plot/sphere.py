@@ -10,9 +10,8 @@ from matplotlib.colors import Normalize
 from matplotlib.patches import Circle
 
 from torchkreg.embeddings import LonLat
-from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.plot.common import array, axes, dot_size
-from torchkreg.uncertainty.nearness import stored_support
 
 GRATICULE: dict[str, Any] = {"color": "black", "alpha": 0.2, "linewidth": 0.5}
 
@@ -69,7 +68,7 @@ def sphere_field(
 def _evaluate(field: Any, lonlat: np.ndarray) -> np.ndarray:
     query = torch.from_numpy(lonlat)
     if isinstance(field, KernelLayer):
-        stored_support(field)
+        require_layer(field, whole=True)
         inputs = field.support_inputs
         if inputs.shape[1:] not in ((2,), (3,)):
             raise ValueError(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from torchkreg.core.kernels import KERNELS
 from torchkreg.core.tracing import is_concrete, without_autocast
@@ -17,6 +18,7 @@ from torchkreg.reduction import torch_loop
 from torchkreg.reduction.fused import Reduction
 from torchkreg.reduction.layout import Layout, Prepared
 from torchkreg.reduction.passes import Loop
+from torchkreg.reduction.tiling import row_slices
 
 LOOPS = ("torch", "numba", "triton")
 SMALL_WORK = 2**19  # Torch reduces this many pairs in a few milliseconds, less than loading Numba takes.
@@ -116,7 +118,7 @@ def _over_tiles(function: Callable[[Call, slice], Gradients], call: Call, by_row
         call = call._replace(log_weights=call.values.new_zeros(call.points.shape[:2]))
     tensors = {name: tensor for name in BY_QUERY if (tensor := getattr(call, name)) is not None}
     totals: dict[str, Any] = {}
-    for rows in torch_loop.row_slices(call.query.shape[1], call.points.numel(), call.query.device):
+    for rows in row_slices(call.query.shape[1], call.points.numel(), call.query.device):
         height = min(rows.stop, call.query.shape[1]) - rows.start
         # Unlike a slice, `narrow` works on the gradients that `is_grads_batched=True` passes.
         tile: dict[str, Any] = {name: t.narrow(1, rows.start, height) for name, t in tensors.items()}
@@ -256,7 +258,7 @@ class _Backward(torch.autograd.Function):
     def forward(*args: Any) -> tuple[Tensor, ...]:
         call, reduction = Call(*args[:-1]), args[-1]
         # Torch has no public test for the tensors of `is_grads_batched=True`.
-        if any(map(torch._C._functorch.is_legacy_batchedtensor, call.get(COTANGENTS))):  # noqa: SLF001
+        if any(map(is_legacy_batchedtensor, call.get(COTANGENTS))):
             return tuple(_torch_backward(call))
         if reduction is None or not is_concrete():
             return tuple(backward_op(*call))

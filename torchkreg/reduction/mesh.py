@@ -7,22 +7,37 @@ gradients, and costs (m + n) · nodes rather than m · n.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from torchkreg.core.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS, Kernel
 from torchkreg.reduction.layout import origin_between
-
-if TYPE_CHECKING:
-    from torchkreg.reduction.support import Support
 
 MAX_WIDTH = 4
 LEAST_PAIRS = {"cpu": 2**25, "cuda": 2**34}  # Smaller jobs end before the choice would be made.
 GAIN = 3  # The mesh must cut the pairs by this factor to repay its own steps.
 LOG_ERROR = {torch.float32: math.log(5e-8), torch.float64: math.log(1e-13)}
+
+
+class Source(Protocol):
+    """What a mesh needs of the `Support` that chooses it."""
+
+    points: Tensor
+    values: Tensor
+    weights: Tensor | None
+    groups: Tensor | None
+
+    def derived(self, name: str, make: Callable[[], Any]) -> Any: ...
+
+    def with_values(self, values: Tensor) -> Self: ...
+
+    def direct_average(
+        self, query: Tensor, bandwidth: Tensor, kernel: Kernel, query_groups: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +46,7 @@ class Mesh:
     spacing: float
 
 
-def mesh_for(query: Tensor, support: "Support", bandwidth: Tensor, grouped: bool) -> Mesh | None:
+def mesh_for(query: Tensor, support: Source, bandwidth: Tensor, grouped: bool) -> Mesh | None:
     """The mesh for `query` (m, D) against an unbatched support, if it pays."""
     (m, width), n, dtype = query.shape, len(support.points), query.dtype
     most_nodes = m * n / (GAIN * (m + n))
@@ -69,7 +84,12 @@ def _is_indexed(groups: Tensor | None) -> bool:
 
 
 def average(
-    mesh: Mesh, query: Tensor, support: "Support", bandwidth: Tensor, query_groups: Tensor | None
+    mesh: Mesh,
+    query: Tensor,
+    support: Source,
+    bandwidth: Tensor,
+    query_groups: Tensor | None,
+    new_source: Callable[[Tensor, Tensor, Tensor], Source],
 ) -> tuple[Tensor, Tensor]:
     """The mean (m, C) and float64 log mass (m,), as `Support.average` gives them."""
     gaussian, narrower = KERNELS["gaussian"], bandwidth / math.sqrt(2)
@@ -78,7 +98,7 @@ def average(
     shifted = support.with_values(support.values - origin)
     node_means, node_log_mass = shifted.direct_average(mesh.nodes, narrower, gaussian, None)
     peak = node_log_mass.detach().max()
-    coarse = support.elsewhere(mesh.nodes, node_means, (node_log_mass - peak).clamp_min(-200).exp())
+    coarse = new_source(mesh.nodes, node_means, (node_log_mass - peak).clamp_min(-200).exp())
     mean, log_mass = coarse.direct_average(query, narrower, gaussian, None)
     log_mass = log_mass + peak + query.shape[1] * (mesh.spacing / math.sqrt(math.pi / 2) / bandwidth).log()
 

@@ -1,12 +1,11 @@
 """Solve with K + diag(noise) by a Cholesky factor that is built in place, a panel of K at a time."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
+from torchkreg.core.cache import Cache
 from torchkreg.solvers import memory
-from torchkreg.solvers.operator import KernelOperator, fill
+from torchkreg.solvers.operator import KernelOperator
 
 PANEL = 192
 ROUGH_ROWS, ROUGH_COLUMNS = 2**11, 8  # Where halving the factor's cost repays a few more substitutions.
@@ -22,9 +21,9 @@ def require_definite(failed: Tensor) -> None:
         )
 
 
-def substitute(factor: Tensor, load: Tensor) -> Tensor:
+def substitute(factor: Tensor, right_hand_side: Tensor) -> Tensor:
     """Unlike `cholesky_solve`, this neither copies the factor nor waits for a GPU."""
-    half = torch.linalg.solve_triangular(factor, load, upper=False)
+    half = torch.linalg.solve_triangular(factor, right_hand_side, upper=False)
     return torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
 
@@ -38,7 +37,7 @@ def _upper_factor(
         rows = slice(start, start + PANEL)
         panel, done = upper[rows, start:], upper[:start, start:]
         wide = memory.empty(len(panel), n - start, device) if narrow else panel
-        fill(wide, points[rows], points[start:], operator.bandwidth, operator.kernel)
+        operator.fill(wide, points[rows], points[start:])
         wide.diagonal().add_(noise[rows])
         if narrow:
             panel.copy_(wide).clamp_min_(1e-12)  # Products of smaller entries would be denormal.
@@ -80,43 +79,49 @@ class Cholesky:
 
     def __init__(self, operator: KernelOperator, noise: Tensor) -> None:
         self.operator, self.noise = operator, noise
-        self.panels: list[Tensor] = []
-        self.rough = noise.is_cpu and len(noise) >= ROUGH_ROWS
-        self.rough = self.rough and bool((1 / noise).sum() <= ROUGH_CONDITION and noise.max() < 1e20)
+        rough = noise.is_cpu and len(noise) >= ROUGH_ROWS
+        self.rough = rough and bool((1 / noise).sum() <= ROUGH_CONDITION and noise.max() < 1e20)
+        self.factors = Cache()
 
-    def __call__(self, load: Tensor) -> Tensor:
-        if self.rough and load.shape[1] <= ROUGH_COLUMNS and (solution := self._refined(load)) is not None:
-            return solution
-        if self.rough:
-            self.rough, self.panels = False, []
-            vars(self).pop("factor", None)
-        return substitute(self.factor, load)
-
-    @cached_property
-    def factor(self) -> Tensor:
-        """In the lower triangle. The rest is never written."""
-        return _upper_factor(self.operator, self.noise, self.rough, self.panels if self.rough else None).mT
-
-    def _refined(self, load: Tensor) -> Tensor | None:
-        solution, residual, previous = torch.zeros_like(load), load, 1.0
-        for turn in range(12):
-            size = residual.norm(dim=0).clamp_min(1e-300)
-            step = substitute(self.factor, (residual / size).float()) * size
-            solution += step
-            change = (step.norm(dim=0) / solution.norm(dim=0).clamp_min(1e-300)).max().item()
-            # Errors shrink by a constant factor, which foretells the next step.
-            if change**2 <= SETTLED * previous:
+    def __call__(self, right_hand_side: Tensor) -> Tensor:
+        if self.rough and right_hand_side.shape[1] <= ROUGH_COLUMNS:
+            solution = _refined(*self.factor(True), right_hand_side)
+            if solution is not None:
                 return solution
-            if turn and not change < previous / 4:
-                break
-            residual, previous = load - self._product(solution), change
-        return None
+        self.rough = False
+        return substitute(self.factor(False)[0], right_hand_side)
 
-    def _product(self, vectors: Tensor) -> Tensor:
-        rows = vectors.mT.contiguous()
-        result = torch.zeros_like(rows)
-        for start, panel in zip(range(0, len(vectors), PANEL), self.panels, strict=True):
-            stop = start + len(panel)
-            result[:, start:stop].addmm_(rows[:, start:], panel.mT)
-            result[:, stop:].addmm_(rows[:, start:stop], panel[:, len(panel) :])
-        return result.mT
+    def factor(self, rough: bool) -> tuple[Tensor, list[Tensor]]:
+        """The factor, whose upper triangle is never written, and if it is `rough` the float64 panels."""
+        panels: list[Tensor] = []
+
+        def make() -> tuple[Tensor, list[Tensor]]:
+            return _upper_factor(self.operator, self.noise, rough, panels if rough else None).mT, panels
+
+        return self.factors.get("factor", make, rough)
+
+
+def _refined(factor: Tensor, panels: list[Tensor], right_hand_side: Tensor) -> Tensor | None:
+    solution, residual, previous = torch.zeros_like(right_hand_side), right_hand_side, 1.0
+    for turn in range(12):
+        size = residual.norm(dim=0).clamp_min(1e-300)
+        step = substitute(factor, (residual / size).float()) * size
+        solution += step
+        change = (step.norm(dim=0) / solution.norm(dim=0).clamp_min(1e-300)).max().item()
+        # Errors shrink by a constant factor, which foretells the next step.
+        if change**2 <= SETTLED * previous:
+            return solution
+        if turn and not change < previous / 4:
+            break
+        residual, previous = right_hand_side - _product(panels, solution), change
+    return None
+
+
+def _product(panels: list[Tensor], vectors: Tensor) -> Tensor:
+    rows = vectors.mT.contiguous()
+    result = torch.zeros_like(rows)
+    for start, panel in zip(range(0, len(vectors), PANEL), panels, strict=True):
+        stop = start + len(panel)
+        result[:, start:stop].addmm_(rows[:, start:], panel.mT)
+        result[:, stop:].addmm_(rows[:, start:stop], panel[:, len(panel) :])
+    return result.mT

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from torchkreg.core.errors import ConvergenceError
+from torchkreg.core.sampling import seeded
+from torchkreg.solvers import pivoting
+from torchkreg.solvers.base import Block, Solution, Solver, Sweep
 from torchkreg.solvers.krylov import Outcome, Systems
 from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
 from torchkreg.solvers.problem import (
     LEAST_WEIGHT,
-    Block,
+    Limits,
     Problem,
-    Report,
-    Solution,
-    Solver,
-    as_load,
+    as_right_hand_side,
     bordered,
-    evaluate,
     fit_rows,
     with_gradient,
 )
@@ -28,7 +27,8 @@ FOLDS = 10
 HELD_OUT_FOLDS = 5  # A sweep scores one of this many.
 FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The default preconditioner's largest size.
 RANK_PER_ROOT = 8  # At this rank over √n, making the preconditioner costs about as much as iterating.
-# Iterations grow as the root of the factor's mean error over the penalty. Past this, more rank repays itself.
+# Iterations grow as the root of the factor's mean error over the penalty. Past this ratio, they cost more
+# than a factor of five times the rank.
 HARD = 15
 PENALTIES_AT_ONCE, BAND = 16, 20
 
@@ -38,11 +38,10 @@ def largest_rank(rows: int, device: torch.device) -> int:
 
 
 def folds(problem: Problem, count: int) -> Tensor:
-    """A repeatable fold (n,) for each row. Groups stay whole, and those with weight are dealt out evenly."""
+    """A repeatable fold (n,) for each row. Groups stay whole, and are dealt out evenly."""
     ids = torch.arange(len(problem), device=problem.device) if problem.groups is None else problem.groups
     names, ids = ids.unique(return_inverse=True)
-    keys = torch.rand(len(names), generator=torch.Generator().manual_seed(0), device="cpu").to(ids.device)
-    keys[ids[problem.present()]] -= 1
+    keys = torch.rand(len(names), generator=seeded(), device="cpu").to(ids.device)
     return (keys.argsort().argsort() % count)[ids]
 
 
@@ -53,16 +52,20 @@ class ConjugateGradients(Solver):
     """
 
     name, leave_one_out = "cg", f"{FOLDS}-fold"
+    runs_on_shards = replaceable = holds_out = True
     polishes = False  # Whether to go on past the tolerance, in float64.
 
     def __init__(self, problem: Problem, penalty: float, factor: Factor | None = None) -> None:
         super().__init__(problem, penalty)
         self._given = factor
 
+    @classmethod
+    def require_room(cls, rows: int, limits: Limits, device: torch.device, sweeps: bool = False) -> None:
+        pivoting.require_room(rows, min(rows, limits.max_rank or 0), device)
+
     @cached_property
     def factor(self) -> Factor:
-        problem, given = self.problem, self._given
-        n = int(problem.operator.total(problem.weights.new_tensor(len(problem))))
+        problem, given, n = self.problem, self._given, self.problem.size
         balanced = int(RANK_PER_ROOT * n**0.5)
         rank = problem.limits.max_rank or max(16, min(largest_rank(n, problem.device), balanced))
         if given is None or not (given.converged or len(given.rows) >= rank):
@@ -81,8 +84,8 @@ class ConjugateGradients(Solver):
         """The bordered inverse for each of the systems. Failing to converge is an error."""
         problem, limits = self.problem, self.problem.limits
 
-        def inverse(load: Tensor) -> Tensor:
-            outcome = systems.solve(load, limits, self.polishes)
+        def inverse(right_hand_side: Tensor) -> Tensor:
+            outcome = systems.solve(right_hand_side, limits, self.polishes)
             outcomes[:] = [outcome]
             if not outcome.converged.all():
                 raise ConvergenceError(
@@ -92,10 +95,10 @@ class ConjugateGradients(Solver):
                 )
             return outcome.solution
 
-        return lambda load: bordered(inverse, load, problem.intercept, problem.operator)
+        return lambda right_hand_side: bordered(inverse, right_hand_side, problem.intercept, problem.operator)
 
-    def inverse(self, load: Tensor) -> Tensor:
-        return self._inverse(self._system, [])(load)[0]
+    def inverse(self, right_hand_side: Tensor) -> Tensor:
+        return self._inverse(self._system, [])(right_hand_side)[0]
 
     def solve(self) -> Solution:
         problem, outcomes = self.problem, list[Outcome]()
@@ -107,10 +110,8 @@ class ConjugateGradients(Solver):
             problem.operator.inner(root * v, root * v) for v in (residuals, problem.values - problem.origin)
         )
         residual = (top / bottom.clamp_min(1e-300)).max().sqrt().item()
-        rank, passes = len(self.factor.rows), outcomes[0].passes
-        return Solution(
-            coefficients, None, Report(self.name, False, self.leave_one_out, rank, None, residual, passes)
-        )
+        report = self.report(rank=len(self.factor.rows), residual=residual, iterations=outcomes[0].passes)
+        return Solution(coefficients, None, report)
 
     def left_out(self, penalty: Tensor) -> Tensor:
         problem, operator, fold = self.problem, self.problem.operator, folds(self.problem, FOLDS)
@@ -124,10 +125,10 @@ class ConjugateGradients(Solver):
         coefficients = with_gradient(problem, noise, coefficients, None, inverse)
         result = torch.empty_like(problem.values)
         for rows, fit in zip(held, coefficients, strict=True):
-            result[rows] = evaluate(operator, operator.points[rows], operator.points, fit[:-1]) + fit[-1:]
+            result[rows] = operator.evaluate(operator.points[rows], operator.points, fit[:-1]) + fit[-1:]
         return result
 
-    def sweep(self) -> "HeldOutSweep":
+    def sweep(self) -> Sweep:
         return HeldOutSweep(self.problem, self.factor)
 
 
@@ -155,22 +156,22 @@ class HeldOutSweep:
         yield Block(rows[held], None, residuals[:, held])
 
     def _residuals(self, penalties: Tensor) -> Tensor:
-        problem, operator, kept = self.problem, self.problem.operator, ~self.held
+        problem, operator, training = self.problem, self.problem.operator, ~self.held
         weights, middle = problem.weights.masked_fill(self.held, LEAST_WEIGHT), penalties.log().mean().exp()
         systems = Systems(operator, self.factor, weights / middle, middle / penalties)
-        signs = torch.randint(2, (len(problem), 1), generator=torch.Generator().manual_seed(0), device="cpu")
-        probe = (2 * signs.to(problem.device) - 1) * (kept / problem.weights.sqrt())[:, None]
+        signs = torch.randint(2, (len(problem), 1), generator=seeded(), device="cpu")
+        probe = (2 * signs.to(problem.device) - 1) * (training / problem.weights.sqrt())[:, None]
 
-        def inverse(load: Tensor) -> Tensor:
-            outcome = systems.solve(load, problem.limits)
+        def inverse(right_hand_side: Tensor) -> Tensor:
+            outcome = systems.solve(right_hand_side, problem.limits)
             return outcome.solution.masked_fill(~outcome.converged[:, None, None], torch.nan)
 
         values = torch.cat([problem.values - problem.origin, probe], 1)
-        fits = bordered(inverse, as_load(values), problem.intercept, operator)
+        fits = bordered(inverse, as_right_hand_side(values), problem.intercept, operator)
         residuals = fits[:, :-1] * (penalties[:, None] / weights)[..., None]
-        held = evaluate(operator, operator.points[self.held], operator.points, fits[:, :-1].nan_to_num())
+        held = operator.evaluate(operator.points[self.held], operator.points, fits[:, :-1].nan_to_num())
         residuals[:, self.held] = values[self.held] - held - fits[:, -1:]
-        unexplained = residuals[..., -1] @ (probe[:, 0] * weights) / kept.sum()
+        unexplained = residuals[..., -1] @ (probe[:, 0] * weights) / training.sum()
         self._freedom.update(
             zip(penalties.tolist(), (len(problem) * (1 - unexplained)).tolist(), strict=True)
         )

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkreg.core.statistics import column_means
 from torchkreg.core.tracing import is_concrete, is_traced, needs_graph
 from torchkreg.solvers import memory
+from torchkreg.solvers.base import Solution, Solver, Sweep
 from torchkreg.solvers.cholesky import Cholesky, require_definite, substitute
 from torchkreg.solvers.implicit import implicit
-from torchkreg.solvers.operator import fill, matrix
-from torchkreg.solvers.problem import Problem, Report, Solution, Solver, as_load, bordered, fit_rows
+from torchkreg.solvers.problem import Limits, Problem, as_right_hand_side, bordered, fit_rows
 from torchkreg.solvers.single_penalties import SinglePenalties
 from torchkreg.solvers.spectrum import Spectrum
 
@@ -38,10 +39,10 @@ class Dense:
         else:
             self.factor = self.factor + torch.where(failed > 0, torch.nan, 0.0)[..., None, None]
 
-    def __call__(self, load: Tensor) -> Tensor:
+    def __call__(self, right_hand_side: Tensor) -> Tensor:
         if self.traced:
-            return substitute(self.factor, load)
-        return self._attach(substitute(self.factor, load.detach()), load)
+            return substitute(self.factor, right_hand_side)
+        return self._attach(substitute(self.factor, right_hand_side.detach()), right_hand_side)
 
     def inverse(self) -> Tensor:
         identity = torch.eye(self.system.shape[-1], dtype=torch.float64, device=self.system.device)
@@ -49,10 +50,10 @@ class Dense:
             return self(identity)
         return self._attach(torch.cholesky_inverse(self.factor), identity)
 
-    def _attach(self, solution: Tensor, load: Tensor) -> Tensor:
+    def _attach(self, solution: Tensor, right_hand_side: Tensor) -> Tensor:
         factor = self.factor
         return implicit(
-            solution, lambda g: substitute(factor, g), lambda z, b, a: b - a @ z, load, self.system
+            solution, lambda g: substitute(factor, g), lambda z, b, a: b - a @ z, right_hand_side, self.system
         )
 
 
@@ -93,7 +94,11 @@ def without_intercept(inverse: Tensor) -> tuple[Tensor, Tensor]:
 class Exact(Solver):
     """n³/3 operations and n² numbers for a fit."""
 
-    name, leave_one_out = "exact", "exact"
+    name, leave_one_out, exact = "exact", "exact", True
+
+    @classmethod
+    def require_room(cls, rows: int, limits: Limits, device: torch.device, sweeps: bool = False) -> None:
+        require_room(rows, SWEEP_MATRICES if sweeps else SOLVE_MATRICES, device)
 
     @cached_property
     def cholesky(self) -> Cholesky:
@@ -101,37 +106,38 @@ class Exact(Solver):
         require_room(len(problem), SOLVE_MATRICES, problem.device)
         return Cholesky(problem.operator, self.penalty / problem.weights.detach())
 
-    def inverse(self, load: Tensor) -> Tensor:
-        return bordered(self.cholesky, load, self.problem.intercept)
+    def inverse(self, right_hand_side: Tensor) -> Tensor:
+        return bordered(self.cholesky, right_hand_side, self.problem.intercept)
 
     def solve(self) -> Solution:
-        return Solution(
-            fit_rows(self.problem, self.inverse), None, Report(self.name, True, self.leave_one_out)
-        )
+        return Solution(fit_rows(self.problem, self.inverse), None, self.report())
 
     def left_out(self, penalty: Tensor) -> Tensor:
         problem, operator = self.problem, self.problem.operator
-        graph = needs_graph(operator.points, operator.bandwidth, penalty, problem.weights)
+        graph = needs_graph(*operator.tensors, penalty, problem.weights)
         if not (is_traced() or graph or needs_graph(problem.values)):
             require_room(len(problem), SOLVE_MATRICES, problem.device)
             return problem.values - SinglePenalties(problem).at(penalty.item())[1][0]
         require_room(len(problem), GRAPH_MATRICES if graph else SWEEP_MATRICES, problem.device)
-        system = matrix(operator.points, operator.points, operator.bandwidth, operator.kernel)
+        system = operator.block(operator.points, operator.points)
         return dense_left_out(problem, Dense(system + (penalty / problem.weights).diag(), is_concrete()))
 
-    def sweep(self) -> Spectrum:
+    def short_sweep(self) -> Sweep:
+        return SinglePenalties(self.problem, rough=True)
+
+    def sweep(self) -> Sweep:
         problem, operator, n = self.problem, self.problem.operator, len(self.problem)
         require_room(n, SWEEP_MATRICES, problem.device)
         root = problem.weights.sqrt()
         system = memory.empty(n, n, problem.device)
-        fill(system, operator.points, operator.points, operator.bandwidth, operator.kernel)
+        operator.fill(system, operator.points, operator.points)
         system.mul_(root).mul_(root[:, None])
         if problem.intercept:
             # Project the intercept's direction out, and give it the one negative eigenvalue, to be dropped.
             unit = root / root.norm()
-            pull = system @ unit
-            pull -= unit * (unit @ pull - problem.weights.mean()) / 2
-            system.addr_(unit, pull, alpha=-1).addr_(pull, unit, alpha=-1)
+            image = system @ unit
+            image -= unit * (unit @ image - problem.weights.mean()) / 2
+            system.addr_(unit, image, alpha=-1).addr_(image, unit, alpha=-1)
         eigenvalues, vectors = torch.linalg.eigh(system)
         first = int(problem.intercept)
         vectors = system[:, first:].copy_(vectors[:, first:])  # Rows are read together.
@@ -142,8 +148,8 @@ class Exact(Solver):
 def dense_left_out(problem: Problem, dense: Dense) -> Tensor:
     values = problem.values
     if problem.intercept:
-        values = values - (problem.weights @ values / problem.weights.sum()).detach()
-    alpha, inverse = bordered(dense, as_load(values), problem.intercept)[:-1], dense.inverse()
+        values = values - column_means(values, problem.weights)
+    alpha, inverse = bordered(dense, as_right_hand_side(values), problem.intercept)[:-1], dense.inverse()
     if problem.groups is not None:
         maker = without_intercept(inverse)[0] if problem.intercept else inverse
         return problem.values - left_out_residuals(

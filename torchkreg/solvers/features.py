@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchkreg.core.tracing import needs_graph
 from torchkreg.solvers import memory
-from torchkreg.solvers.operator import matrix
 from torchkreg.solvers.pivoting import Factor
 from torchkreg.solvers.problem import Problem
 from torchkreg.solvers.spectrum import Basis, ResidualMaker, Spectrum, left_out_together, recomputed, tiles
@@ -38,10 +37,10 @@ class Features:
         self.triangle = factor.rows[:, factor.pivots].mT.tril()
         self.stored = factor.rows if sample is None else None
         self.rank = len(self.centres)
+        self.centre_points = problem.operator.ranks.take(problem.operator.points, self.centres)
 
     def kernel_at(self, points: Tensor) -> Tensor:
-        operator = self.problem.operator
-        return matrix(points, operator.points[self.centres], operator.bandwidth, operator.kernel)
+        return self.problem.operator.block(points, self.centre_points)
 
     def whiten(self, columns: Tensor) -> Tensor:
         """L⁻¹ columns (r, k)."""
@@ -50,7 +49,7 @@ class Features:
     def weighted(self, rows: Tensor) -> Tensor:
         """√w φ as (r, k), followed by the row √w if there is an intercept."""
         problem, operator = self.problem, self.problem.operator
-        if self.stored is None or needs_graph(operator.points, operator.bandwidth):
+        if self.stored is None or needs_graph(*operator.tensors):
             features = self.whiten(self.kernel_at(operator.points[rows]).mT)
         else:
             features = self.stored[:, rows]
@@ -70,7 +69,7 @@ class Features:
         for rows in tiles(torch.arange(len(problem), device=problem.device), min(self.rank, 512)):
             parts = recomputed(tile, rows)
             square, projected = square + parts[0], projected + parts[1]
-        return square, projected
+        return problem.operator.total(square), problem.operator.total(projected)
 
     @cached_property
     def known_moments(self) -> tuple[Tensor, Tensor]:
@@ -81,15 +80,15 @@ class Features:
         """The normal equations. L is a constant, so the norm L⁻¹ K_cc L⁻′ is I only in value."""
         operator = self.problem.operator
         norm = torch.eye(self.rank, dtype=torch.float64, device=square.device)
-        if needs_graph(operator.points, operator.bandwidth):
-            among = self.kernel_at(operator.points[self.centres])
+        if needs_graph(*operator.tensors):
+            among = self.kernel_at(self.centre_points)
             norm = norm + self.whiten(self.whiten(among - among.detach()).mT)
         extra = int(self.problem.intercept)
         return square + torch.nn.functional.pad(penalty * norm, (0, extra, 0, extra))
 
     def left_out(self, penalty: Tensor) -> Tensor:
         problem, operator = self.problem, self.problem.operator
-        graph = needs_graph(operator.points, operator.bandwidth, problem.values, problem.weights)
+        graph = needs_graph(*operator.tensors, problem.values, problem.weights)
         square, projected = self.moments() if graph else self.known_moments
         factor, identity = torch.linalg.cholesky(self.system(square, penalty)), torch.ones_like(square[0])
         mixing = torch.linalg.solve_triangular(factor.mT, identity.diag(), upper=True)
@@ -107,17 +106,17 @@ class Features:
         else:
             eigenvalues, rotation = torch.linalg.eigh(square)
         basis = self._combined(rotation)
-        if self.stored is not None:  # There is room to keep it for the next penalties.
-            kept = memory.empty(len(self.problem), len(rotation), rotation.device)
-            for rows in tiles(torch.arange(len(kept), device=kept.device), rank):
-                kept[rows] = basis(rows)
-            basis = kept.__getitem__
+        if self.stored is not None:  # There is room to cache it for the next penalties.
+            cached = memory.empty(len(self.problem), len(rotation), rotation.device)
+            for rows in tiles(torch.arange(len(cached), device=cached.device), rank):
+                cached[rows] = basis(rows)
+            basis = cached.__getitem__
         return Spectrum(self.problem, eigenvalues.clamp_min(0), basis, rotation.mT @ projected, False)
 
     def _combined(self, mixing: Tensor) -> Basis:
         """From rows (k,) to their `weighted` features times `mixing`, as (k, r), in one matrix product."""
         problem, rank = self.problem, self.rank
-        stored = None if needs_graph(problem.operator.points, problem.operator.bandwidth) else self.stored
+        stored = None if needs_graph(*problem.operator.tensors) else self.stored
         top = mixing[:rank]
         top = torch.linalg.solve_triangular(self.triangle.mT, top, upper=True) if stored is None else top
 

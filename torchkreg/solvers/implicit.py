@@ -30,7 +30,7 @@ def implicit(
 
 
 class _Implicit(torch.autograd.Function):
-    """z with residual(z, targets, *tensors) + load = 0. The backward pass is such a z too, loaded by g."""
+    """z with residual(z, targets, *tensors) + r = 0. The backward pass is such a z too, with r = g."""
 
     @staticmethod
     def forward(ctx: Any, solution: Tensor, inverse: Inverse, residual: Residual, *inputs: Any) -> Tensor:
@@ -60,5 +60,5 @@ class _Implicit(torch.autograd.Function):
             parts = iter(
                 torch.autograd.grad(residual, wanted, adjoint, create_graph=higher) if wanted else ()
             )
-        load = adjoint if ctx.needs_input_grad[3] else None
-        return None, None, None, load, *(next(parts) if need else None for need in needs)
+        grad_right_hand_side = adjoint if ctx.needs_input_grad[3] else None
+        return None, None, None, grad_right_hand_side, *(next(parts) if need else None for need in needs)

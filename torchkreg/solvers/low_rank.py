@@ -1,17 +1,18 @@
 """The solver for kernel matrices of low numerical rank, as those of low-dimensional data are."""
 
-from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchkreg.core.errors import ConvergenceError
-from torchkreg.solvers import memory
+from torchkreg.solvers import memory, pivoting
+from torchkreg.solvers.base import Report, Sweep
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients
 from torchkreg.solvers.features import Features
 from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
-from torchkreg.solvers.problem import Problem, Solution
-from torchkreg.solvers.spectrum import Spectrum
+from torchkreg.solvers.problem import Limits, Problem
 
 DEFAULT_RANK = 2**12
 
@@ -24,12 +25,12 @@ class LowRank(ConjugateGradients):
     """
 
     name, leave_one_out = "low_rank", "low-rank"
-    polishes = True
+    holds_out, polishes = False, True
 
     def __init__(self, problem: Problem, penalty: float, factor: Factor | None = None) -> None:
         limits = problem.limits
         if factor is None:
-            rank = min(len(problem), limits.max_rank or DEFAULT_RANK)
+            rank = min(problem.size, limits.max_rank or DEFAULT_RANK)
             factor = pivoted_cholesky(problem.operator, problem.weights, limits.tolerance * penalty, rank)
         if not factor.converged:
             raise ConvergenceError(
@@ -39,20 +40,21 @@ class LowRank(ConjugateGradients):
             )
         super().__init__(problem, penalty, factor)
 
+    @classmethod
+    def require_room(cls, rows: int, limits: Limits, device: torch.device, sweeps: bool = False) -> None:
+        pivoting.require_room(rows, min(rows, limits.max_rank or DEFAULT_RANK), device)
+
     @cached_property
     def features(self) -> Features:
         return Features(self.problem, self.factor)
 
-    def solve(self) -> Solution:
-        solution = super().solve()
-        return solution._replace(
-            report=replace(solution.report, kernel_error=self.factor.error / self.penalty)
-        )
+    def report(self, **measured: Any) -> Report:
+        return super().report(**measured, kernel_error=self.factor.error / self.penalty)
 
     def left_out(self, penalty: Tensor) -> Tensor:
         return self.features.left_out(penalty)
 
-    def sweep(self) -> Spectrum:  # type: ignore[override]
+    def sweep(self) -> Sweep:
         job = f"a path of rank {len(self.factor.rows):,} on {len(self.problem):,} rows"
         memory.require(self.factor.rows.numel(), self.problem.device, job, "use the solver 'nystrom'")
         return self.features.spectrum()

@@ -1,23 +1,23 @@
 """The kernel matrix, as the solvers see it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchkreg.core.kernels import Kernel
+from torchkreg.core.ranks import ONE_PROCESS, Ranks
+from torchkreg.core.statistics import column_means
 from torchkreg.core.tracing import is_concrete
 from torchkreg.reduction import Support
-from torchkreg.reduction.torch_loop import TILE_ELEMENTS, LogKernel, row_slices
+from torchkreg.reduction.dense import LogKernel
+from torchkreg.reduction.tiling import TILE_ELEMENTS, row_slices
 
 # Smaller entries change nothing, and their products would be denormals, which stall a factorisation.
 LEAST_LOG = -120.0
-
-
-def matrix(query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel, wait: bool = True) -> Tensor:
-    """K (..., m, n) in float64, differentiable. Without `wait`, nothing is read back from a GPU."""
-    return from_logs(LogKernel(points, bandwidth, kernel, torch.float64, wait).in_tiles(query))
 
 
 def from_logs(logs: Tensor) -> Tensor:
@@ -26,20 +26,12 @@ def from_logs(logs: Tensor) -> Tensor:
     return (logs.clamp_min(LEAST_LOG) if shared else logs.clamp_min_(LEAST_LOG)).exp_()
 
 
-def fill(out: Tensor, query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel) -> Tensor:
-    """Write K (m, n) to `out` a tile at a time, which spares the large temporaries. No graph."""
-    with torch.no_grad():
-        log_kernel = LogKernel(points, bandwidth, kernel, torch.float64)
-        for rows in row_slices(len(query), 2 * log_kernel.elements_per_query, query.device):
-            torch.exp(log_kernel(query[rows]).clamp_min_(LEAST_LOG), out=out[rows])
-    return out
-
-
 def kernel_sum(query: Tensor, support: Support, bandwidth: Tensor, kernel: Kernel) -> Tensor:
     """Σ_j K(query_i, point_j) value_j as (..., m, C), differentiable, in linear memory."""
     small = query.numel() // query.shape[-1] * support.points.numel() <= TILE_ELEMENTS["cpu"]
-    if small and support.loop is None and query.is_cpu and query.numel():
-        return matrix(query, support.points, bandwidth, kernel).to(query.dtype) @ support.values
+    if small and support.loop is None and support.ranks.size == 1 and query.is_cpu and query.numel():
+        logs = LogKernel(support.points, bandwidth, kernel).in_tiles(query)
+        return from_logs(logs).to(query.dtype) @ support.values
     mean, log_mass = support.average(query, bandwidth, kernel)
     return mean * log_mass.exp().to(mean.dtype)[..., None]
 
@@ -50,46 +42,91 @@ def across(function: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
     return result.unflatten(1, (*vectors.shape[:-2], -1)).movedim(0, -2)
 
 
+@dataclass(eq=False)
 class KernelOperator:
-    """K among float64 `points` (n, D), at a scalar float64 `bandwidth`.
+    """K among float64 `points` (n, D), at a scalar float64 `bandwidth`. Solvers know K by its methods alone.
 
-    The iterative solvers reach the kernel and sum over rows only through this object. To shard the rows
-    across ranks, keep the local ones in `points` and override `product`, `total` and `gather`.
+    With several `ranks`, the points are this rank's rows, and so are those of every vector.
     """
 
-    def __init__(self, points: Tensor, bandwidth: Tensor, kernel: Kernel, loop: str | None = None) -> None:
-        self.points, self.bandwidth, self.kernel, self.loop = points, bandwidth, kernel, loop
+    points: Tensor
+    bandwidth: Tensor
+    kernel: Kernel
+    loop: str | None = None
+    ranks: Ranks = ONE_PROCESS
 
-    def product(self, vectors: Tensor) -> Tensor:
-        """K · vectors, (n, C) to (n, C), without a graph. Float32 vectors ask for a quicker, rougher pass."""
-        support = self._exact if vectors.dtype == torch.float64 else self._rough
-        return kernel_sum(support.points, support.with_values(vectors), self.bandwidth.detach(), self.kernel)
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """What K is differentiable in."""
+        return self.points, self.bandwidth
+
+    def with_tensors(self, points: Tensor, bandwidth: Tensor) -> Self:
+        return replace(self, points=points, bandwidth=bandwidth)
+
+    @cached_property
+    def diagonal(self) -> float:
+        """K between a point and itself."""
+        return self.kernel.log_profile(self.points.new_zeros(())).exp().item()
+
+    # ---- Between any points
+
+    def block(self, query: Tensor, points: Tensor) -> Tensor:
+        """K (m, k) between `query` (m, D) and `points` (k, D), differentiable."""
+        return from_logs(LogKernel(points, self.bandwidth, self.kernel).in_tiles(query))
+
+    @torch.no_grad()
+    def fill(self, out: Tensor, query: Tensor, points: Tensor) -> Tensor:
+        """`block` without a graph, written to `out` a tile at a time, which spares the large temporaries."""
+        log_kernel = LogKernel(points, self.bandwidth, self.kernel)
+        for rows in row_slices(len(query), 2 * log_kernel.elements_per_query, query.device):
+            torch.exp(log_kernel(query[rows]).clamp_min_(LEAST_LOG), out=out[rows])
+        return out
+
+    def evaluate(self, query: Tensor, centres: Tensor, alpha: Tensor) -> Tensor:
+        """`block(query, centres) @ alpha` for a batch (..., k, C), differentiable, in linear memory."""
+
+        def product(vectors: Tensor) -> Tensor:
+            return kernel_sum(query, Support(centres, vectors, loop=self.loop), self.bandwidth, self.kernel)
+
+        return across(product, alpha)
+
+    # ---- Among the rows of all ranks
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many rows each rank holds."""
+        return self.ranks.counts(self.points)
 
     def total(self, partial: Tensor) -> Tensor:
         """A sum over all rows, from that over the rows held here."""
-        return partial
-
-    def gather(self, rows: Tensor) -> Tensor:
-        """A few rows (k, ...) from each holder, joined in an order that all share. Their k may differ."""
-        return rows
+        return self.ranks.total(partial)
 
     def inner(self, a: Tensor, b: Tensor) -> Tensor:
         """The inner product (..., 1, C) of each pair of columns of (..., n, C)."""
         return self.total((a * b).sum(-2, keepdim=True))
 
-    def columns(self, pivots: Tensor, out: Tensor) -> Tensor:
-        """K between `pivots` (k, D) and the points, written to `out` (k, n)."""
-        for rows in row_slices(len(self.points), 2 * max(pivots.shape), pivots.device):
-            fill(out[:, rows], pivots, self.points[rows], self.bandwidth, self.kernel)
-        return out
+    def apply(self, alpha: Tensor) -> Tensor:
+        """K · `alpha` (..., n, C), differentiable."""
+        everywhere = self.evaluate(self.ranks.gather(self.points, self.counts), self.points, alpha)
+        return self.total(everywhere)[..., self.ranks.own(self.counts), :]
+
+    def product(self, vectors: Tensor) -> Tensor:
+        """K · vectors (n, C) for an iteration: no graph, one plan, and a rougher pass if they are float32."""
+        exact, bandwidth = vectors.dtype == torch.float64, self.bandwidth.detach()
+        support = (self._exact if exact else self._rough).with_values(vectors)
+        # Each shard in turn is the queries of all, so that no rank holds more than two.
+        for source, count in enumerate(self.counts):
+            query = self.ranks.broadcast(support.points, source, count)
+            total = self.total(kernel_sum(query, support, bandwidth, self.kernel))
+            if source == self.ranks.rank:
+                own = total
+        return own
 
     @cached_property
     def _exact(self) -> Support:
-        return self._support(self.points.detach())
+        return Support(self.points.detach(), self.points[:, :0], loop=self.loop, cached=True)
 
     @cached_property
     def _rough(self) -> Support:
-        return self._support((self.points - self.points.mean(0)).detach().float())
-
-    def _support(self, points: Tensor) -> Support:
-        return Support(points, points[:, :0], loop=self.loop, kept=True)
+        points = (self.points.detach() - self.ranks.broadcast(column_means(self.points))).float()
+        return Support(points, points[:, :0], loop=self.loop, cached=True)

@@ -6,8 +6,9 @@ import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
+from torchkreg.reduction.tiling import row_slices
 from torchkreg.solvers import memory
-from torchkreg.solvers.operator import KernelOperator, matrix
+from torchkreg.solvers.operator import KernelOperator
 
 CANDIDATES = 128  # Drawn in each round, so that the work is done in matrix products.
 ROUNDING = 2e-14  # What is left of a diagonal entry under this is noise.
@@ -22,6 +23,12 @@ class Factor(NamedTuple):
     converged: bool  # whether that reached the goal, or the limit of float64
 
 
+def require_room(rows: int, rank: int, device: torch.device) -> None:
+    job = f"a factor of rank {rank:,} on {rows:,} rows"
+    memory.require(rows * rank, device, job, "lower max_rank, or use 'nystrom'")
+
+
+@torch.no_grad()
 def pivoted_cholesky(
     operator: KernelOperator, weights: Tensor, goal: float, max_rank: int, patience: float = 1.0
 ) -> Factor:
@@ -29,16 +36,10 @@ def pivoted_cholesky(
 
     Past the share `patience` of `max_rank`, it gives up once the error falls too slowly to reach the goal.
     """
-    points, weights, device = operator.points.detach(), weights.detach(), weights.device
-    n, bandwidth, kernel = len(points), operator.bandwidth.detach(), operator.kernel
-    memory.require(
-        n * max_rank,
-        device,
-        f"a factor of rank {max_rank:,} on {n:,} rows",
-        "lower max_rank, or use 'nystrom'",
-    )
+    points, n, device, peak = operator.points, len(weights), weights.device, operator.diagonal
+    require_room(n, max_rank, device)
     factor, rank = memory.empty(max_rank, n, device), 0
-    peak = kernel.log_profile(weights.new_zeros(())).exp().item()
+    offers = [min(CANDIDATES, count) for count in operator.counts]
     remainder, pivots = weights.new_full((n,), peak), [torch.zeros(0, dtype=torch.int64, device=device)]
     error = start = operator.total(weights @ remainder).item()
     goal, generator = max(goal, ROUNDING * start), torch.Generator(device).manual_seed(0)
@@ -46,12 +47,11 @@ def pivoted_cholesky(
         # The largest of these keys are a sample without replacement, in proportion to the error.
         keys = weights * remainder / torch.empty_like(remainder).exponential_(generator=generator)
         keys, drawn = keys.topk(min(CANDIDATES, n))
-        keys, drawn, where, known = map(
-            operator.gather, (keys, drawn, points[drawn], factor[:rank, drawn].mT)
-        )
+        offered = keys, drawn, points[drawn], factor[:rank, drawn].mT
+        keys, drawn, where, known = (operator.ranks.gather(part, offers) for part in offered)
         best = keys.topk(min(CANDIDATES, len(keys))).indices
         drawn, where, known = drawn[best], where[best], known[best]
-        block = (matrix(where, where, bandwidth, kernel) - known @ known.mT).cpu().numpy()
+        block = (operator.block(where, where) - known @ known.mT).cpu().numpy()
         if (largest := block.diagonal().max()) <= ROUNDING / 2 * peak:
             goal = error
             break
@@ -59,7 +59,9 @@ def pivoted_cholesky(
         if not (count := min(count, max_rank - rank)):
             raise torch.linalg.LinAlgError("the kernel matrix holds NaN, or is not positive definite")
         taken = torch.from_numpy(order[:count] - 1).to(device, torch.int64)
-        new = operator.columns(where[taken], factor[rank : rank + count])
+        new, where = factor[rank : rank + count], where[taken]
+        for rows in row_slices(n, 2 * max(where.shape), device):
+            operator.fill(new[:, rows], where, points[rows])
         new.addmm_(known[taken], factor[:rank], alpha=-1)
         triangle = torch.from_numpy(corner[:count, :count]).to(device)
         torch.linalg.solve_triangular(triangle, new, upper=False, out=new)

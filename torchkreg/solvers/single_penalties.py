@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torchkreg.solvers.base import Block
 from torchkreg.solvers.cholesky import inverse_root
-from torchkreg.solvers.problem import Block, Problem
+from torchkreg.solvers.problem import Problem
 from torchkreg.solvers.spectrum import ResidualMaker, left_out_together, tiles
 
 NARROW = 3e-5  # Of the weights' norm. Float32's rounding of the matrix is under 1% of a larger penalty.

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchkreg.solvers.problem import Block, Problem
+from torchkreg.solvers.base import Block
+from torchkreg.solvers.problem import Problem
 
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
 Basis = Callable[[Tensor], Tensor]  # from rows (k,) to their entries (k, r), already scaled by √w

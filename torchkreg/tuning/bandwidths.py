@@ -3,29 +3,23 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from torchkreg.core import checks
-from torchkreg.reduction.torch_loop import row_slices
+from torchkreg.core.statistics import column_means
+from torchkreg.reduction.neighbours import Neighbours
 
 
 def spread(points: Tensor) -> float:
     """The root mean square distance of points (n, D) from their mean, or 1 if they all coincide."""
-    centred = points.detach().double() - points.detach().mean(0, dtype=torch.float64)
-    return centred.norm().item() / math.sqrt(len(points)) if (points != points[0]).any() else 1.0
+    return (points.detach() - column_means(points)).norm().item() / math.sqrt(len(points)) or 1.0
 
 
 def spacing(points: Tensor) -> float:
     """A short but typical distance from one of the points (n, D) to the nearest that differs from it."""
-    points = points.detach()
-    sample = points[:: math.ceil(len(points) / (256 if points.numel() < 2**15 else 32))].double()
-    nearest = torch.full_like(sample[:, 0], spread(points))
-    for columns in row_slices(len(points), len(sample), points.device):
-        # Exact differences, because one distant outlier can make the spread any multiple of the spacing.
-        distances = torch.cdist(sample, points[columns].double(), compute_mode="donot_use_mm_for_euclid_dist")
-        nearest = nearest.minimum(distances.masked_fill_(distances == 0, torch.inf).amin(1))
-    return nearest.kthvalue(1 + len(sample) // 10).values.item()
+    sample = points[:: math.ceil(len(points) / (256 if points.numel() < 2**15 else 32))]
+    nearest = Neighbours(points).nearest(sample, 1, apart=True)[0][:, 0]
+    return min(spread(points), nearest.kthvalue(1 + len(sample) // 10).values.item())
 
 
 def log_grid(points: Tensor, step: float) -> list[float]:
@@ -53,7 +47,7 @@ class RateRule:
             if value is not None:
                 checks.positive_number(value, name)
 
-    def __call__(self, points: Tensor, dimension: float | None = None) -> float:
-        """The bandwidth for embedded points (n, D) of the given intrinsic dimension."""
+    def __call__(self, points: Tensor, dimension: float | None = None, rows: int | None = None) -> float:
+        """The bandwidth for points (n, D) of an intrinsic `dimension`, or the `rows` that they sample."""
         exponent = 2 * self.smoothness + (self.dimension or dimension or points.shape[-1])
-        return (self.constant or spread(points)) * len(points) ** (-1 / exponent)
+        return (self.constant or spread(points)) * (rows or len(points)) ** (-1 / exponent)

@@ -31,7 +31,7 @@ def calibrate(scores: Tensor, indices: Tensor, weights: Tensor) -> list[float]:
     scale = (terms.square().mean(1).mT @ weights).sqrt().clamp_min(1e-100)
     terms = terms / scale
     # One imagined row of each class, as in Platt's method, keeps the slopes finite when no row is wrong.
-    doubt = classes / (classes + int((weights > 0).sum()))
+    doubt = classes / (classes + len(weights))
     own = terms[torch.arange(len(terms), device=terms.device), indices]
     observed = weights @ ((1 - doubt) * own + doubt * terms.mean(1))
 

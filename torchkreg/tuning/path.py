@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchkreg.solvers import Problem, Solver
-from torchkreg.solvers.problem import Sweep
+from torchkreg.estimators.embedded import Embedded
+from torchkreg.solvers import Problem, Solver, Sweep
 
 # The squared errors (P, k) of predicted values (P, k, C) for some rows (k,) of a problem.
 Errors = Callable[[Tensor, Tensor], Tensor]
@@ -40,6 +40,17 @@ class PenaltyPath:
     exact: bool
 
 
+def errors_of(embedded: Embedded, rows: Tensor | None = None, scored: Tensor | None = None) -> Errors:
+    """For the problem of some `rows` of `embedded`, or all. Rows not `scored` (n,) count as right."""
+
+    def errors(values: Tensor, places: Tensor) -> Tensor:
+        places = places if rows is None else rows[places]
+        squared = embedded.errors(embedded.targets_of(values, warn=False), places)
+        return squared if scored is None else squared * scored[places]
+
+    return errors
+
+
 def measure(problem: Problem, sweep: Sweep, penalties: Tensor, errors: Errors) -> tuple[Tensor, ...]:
     """For increasing penalties (P,): the left-out loss, GCV, degrees of freedom, and P − 1 rates."""
     loss, squares, change = (penalties.new_zeros(len(penalties) - k) for k in (0, 0, 1))
@@ -64,7 +75,7 @@ def path(solver: Solver, penalties: Tensor, errors: Errors) -> PenaltyPath:
     beyond = distinct[-1:] + (distinct.diff()[-1:] if len(distinct) > 1 else HORI_STEP)
     columns = measure(solver.problem, solver.sweep(), torch.cat([distinct, beyond]), errors)
     loss, gcv, freedom, rate = (column[places] for column in columns)
-    return PenaltyPath(penalties, loss, gcv, freedom, rate, solver.name, solver.name == "exact")
+    return PenaltyPath(penalties, loss, gcv, freedom, rate, solver.name, solver.exact)
 
 
 def hori_penalty(solver: Solver, errors: Errors) -> float:

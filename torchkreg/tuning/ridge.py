@@ -8,22 +8,23 @@ bandwidth, one sweep gives the best penalty.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchkreg.core.errors import ConvergenceError
 from torchkreg.core.progress import progress
-from torchkreg.solvers import Problem, Solver, choose
+from torchkreg.core.sampling import shuffled
+from torchkreg.reduction.neighbours import Neighbours
+from torchkreg.solvers import SOLVERS, Problem, Solver, Sweep, choose
 from torchkreg.solvers.choice import needs_centres
 from torchkreg.solvers.conjugate_gradients import HARD, ConjugateGradients
-from torchkreg.solvers.nystrom import shuffled
-from torchkreg.solvers.single_penalties import SinglePenalties
+from torchkreg.solvers.nystrom import Nystrom
 from torchkreg.tuning import search
 from torchkreg.tuning.bandwidths import log_grid, spread
 from torchkreg.tuning.path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
-from torchkreg.tuning.penalties import Scores, scan, walk
 
 WHOLE_ROWS = 800  # Up to here every bandwidth is tried on every row.
 FIRST_ROWS = 512
@@ -39,6 +40,9 @@ WORTHWHILE = 2e-3  # The share of the loss that repays trying a bandwidth betwee
 STEEPEST = 8  # The power of the bandwidth that the best penalty is expected to follow, at most.
 OCTAVE = math.log(2)
 STEP, REACH = 2**0.5, 65  # A walk multiplies the bandwidth by the first, and by at most the second in all.
+COARSE, FINE, RATIO = 1.5, 0.4, 3.0  # Steps of a scan in the penalty's logarithm, and its factor in a walk.
+
+Scores = Callable[[list[float]], list[float]]  # from logarithms to their losses
 
 
 class Choice(NamedTuple):
@@ -76,15 +80,14 @@ class Tuner:
                 for size in sorted({sizes[0], sizes[-1]}):
                     penalty = _finite(Sample(self, rows[:size]).at(bandwidth, penalty)).penalty
         if self.rule == "hori":
-            rows = self.problem.present()
-            solver = choose(self.problem.take(rows).at(bandwidth), HORI_STEP, self.solver)
-            penalty = hori_penalty(solver, self.errors(rows))
+            solver = choose(self.problem.at(bandwidth), HORI_STEP, self.solver)
+            penalty = hori_penalty(solver, self.errors(rows.sort().values))
         assert penalty is not None
         return bandwidth, penalty
 
     def _order(self) -> Tensor:
-        """The rows with weight, shuffled, such that even the first two are of different groups."""
-        rows, groups = shuffled(self.problem.present()), self.problem.groups
+        """The rows, shuffled, such that even the first two are of different groups."""
+        rows, groups = shuffled(len(self.problem), self.problem.device), self.problem.groups
         if groups is not None:
             other = int((groups[rows] != groups[rows[0]]).to(torch.uint8).argmax())
             rows[[1, other]] = rows[[other, 1]]
@@ -92,7 +95,10 @@ class Tuner:
 
     def _everywhere(self, sample: "Sample", penalty: float | None) -> Choice:
         grid = sample.descend(math.inf, penalty)
-        search.minimise(lambda h: sample.at(math.exp(h), penalty).loss, grid, OCTAVE, basins=2, widen=4)
+        bounds = grid[-1] - 4.5 * OCTAVE, grid[0] + 4.5 * OCTAVE
+        search.minimise(
+            lambda logs: [sample.at(math.exp(h), penalty).loss for h in logs], grid, OCTAVE, bounds, basins=2
+        )
         return sample.best
 
     def _nearby(self, rows: Tensor, start: Choice, first: "Sample") -> Choice:
@@ -108,7 +114,7 @@ class Tuner:
             if sample.best.loss < local.loss < CLEARLY * sample.best.loss:
                 sample.walk(local.bandwidth, 1.01 * width)
         bandwidth, hoped = sample.walk(sample.best.bandwidth, REACH * sample.best.bandwidth)
-        if len(rows) == len(self.problem.present()) and hoped < (1 - WORTHWHILE) * sample.best.loss:
+        if len(rows) == len(self.problem) and hoped < (1 - WORTHWHILE) * sample.best.loss:
             sample.at(bandwidth, sample.guess(bandwidth))
         return sample.best
 
@@ -117,8 +123,7 @@ class Tuner:
         if len(rows) < 3 * FIRST_ROWS:
             return []
         points, groups = self.problem.operator.points[rows], self.problem.groups
-        distances = torch.cdist(points[:PATCHES] - points[0], points - points[0])
-        near = rows[distances.topk(FIRST_ROWS // PATCHES, largest=False).indices.unique()]
+        near = rows[Neighbours(points).nearest(points[:PATCHES], FIRST_ROWS // PATCHES)[1].unique()]
         if groups is not None and (groups[near] == groups[near[0]]).all():
             return []
         patches = Sample(self, near)
@@ -157,15 +162,15 @@ class Sample:
             if abs(math.log(choice.bandwidth / bandwidth)) < 0.02:
                 return choice
         self.tuner.bar.update()
-        penalty, loss, solver = self._penalty(self.problem.at(bandwidth), guess)
-        self.tried.append(self._comparable(Choice(loss, bandwidth, penalty), solver == "cg"))
+        penalty, loss, held_out = self._penalty(self.problem.at(bandwidth), guess)
+        self.tried.append(self._comparable(Choice(loss, bandwidth, penalty), held_out))
         return self.tried[-1]
 
     def walk(self, start: float, widest: float) -> tuple[float, float]:
         """The bandwidth of the minimum nearest to `start`, and the loss to be hoped for there."""
 
-        def scores(bandwidths: Tensor) -> Tensor:
-            return bandwidths.new_tensor([self.at(h, self.guess(h)).loss for h in bandwidths.tolist()])
+        def scores(logs: list[float]) -> list[float]:
+            return [self.at(h, self.guess(h)).loss for h in map(math.exp, logs)]
 
         return walk(scores, start, start / REACH, widest, ratio=STEP)
 
@@ -197,51 +202,69 @@ class Sample:
         return grid[: len(losses)]
 
     def _solver(self, problem: Problem, penalty: float) -> Solver:
-        """Tuning may take any accurate solver, but must judge centres as the final fit will use them."""
+        """Tuning may take any accurate solver, but must judge another model as the final fit will use it."""
         name, whole = self.tuner.solver, self.tuner.problem.at(problem.operator.bandwidth.item())
         if name is None and len(problem) > 2 * WHOLE_ROWS and needs_centres(whole):
-            name = "nystrom"
-        if name in ("nystrom", "exact"):
-            return choose(problem, penalty, name)
-        return choose(problem, penalty, tuning=True)
+            return Nystrom(problem, penalty)
+        return choose(
+            problem, penalty, None if name is None or SOLVERS[name].replaceable else name, tuning=True
+        )
 
-    def _penalty(self, problem: Problem, guess: float | None) -> tuple[float, float, str]:
-        """The best penalty, its loss, and the name of the solver that scored it."""
+    def _penalty(self, problem: Problem, guess: float | None) -> tuple[float, float, bool]:
+        """The best penalty, its loss, and whether that is of held-out rows."""
         if not self.chooses_penalty:
             assert guess is not None
-            return guess, self._loss(solver := self._solver(problem, guess)), solver.name
+            return guess, self._loss(solver := self._solver(problem, guess)), solver.holds_out
         floor, ceiling = LEAST_PENALTY * problem.total_weight, 100 * problem.total_weight
         least = floor if guess is None else min(max(floor, guess / 100), ceiling / 1e4)
         while True:
             solver = self._solver(problem, least)
-            if solver.name == "cg":
-                solver.penalty = (
-                    guess or least
-                )  # The preconditioner, not yet made, need serve no smaller one.
-                solvable = cast(ConjugateGradients, solver).factor.error / (HARD * len(problem))
-                start = max(solver.penalty, solvable)
-                return *walk(self._scores(solver), start, floor, ceiling, stride=2), solver.name
-            if solver.name == "exact" and guess is not None and len(problem) > SPECTRUM_ROWS:
-                return *walk(self._scores(solver, few=True), guess, floor, ceiling), solver.name
-            passes = 1 if solver.name == "nystrom" else 2  # It streams all its rows for each.
-            penalty, loss = scan(self._scores(solver), least, ceiling, passes)
+            if solver.holds_out:
+                start = solver.penalty = guess or least  # Its preconditioner need serve no smaller one.
+                if isinstance(solver, ConjugateGradients):
+                    start = max(start, solver.factor.error / (HARD * len(problem)))
+                return *walk(self._scores(problem, solver.sweep()), start, floor, ceiling, stride=2), True
+            if guess is not None and len(problem) > SPECTRUM_ROWS and (sweep := solver.short_sweep()):
+                return *walk(self._scores(problem, sweep), guess, floor, ceiling), False
+            steps = (2 * FINE,) if solver.streams else (COARSE, FINE)
+            penalty, loss = scan(self._scores(problem, solver.sweep()), least, ceiling, steps)
             if penalty > 1.01 * least or least == floor:
-                return penalty, loss, solver.name
+                return penalty, loss, False
             least = max(floor, least / 1e3)
 
-    def _scores(self, solver: Solver, few: bool = False) -> Scores:
-        """With `few`, too few penalties will be asked for to repay an eigendecomposition."""
-        problem, column = solver.problem, int(self.tuner.rule == "gcv")
-        sweep = SinglePenalties(problem, rough=True) if few and solver.name == "exact" else solver.sweep()
-
-        def scores(penalties: Tensor) -> Tensor:
-            losses = measure(problem, sweep, penalties.to(problem.device), self.errors)[column]
-            return losses.nan_to_num(torch.inf, torch.inf).cpu()
+    def _scores(self, problem: Problem, sweep: Sweep) -> Scores:
+        def scores(logs: list[float]) -> list[float]:
+            penalties = problem.values.new_tensor(logs).exp()
+            losses = measure(problem, sweep, penalties, self.errors)[self.tuner.rule == "gcv"]
+            return losses.nan_to_num(torch.inf, torch.inf).tolist()
 
         return scores
 
     def _loss(self, solver: Solver) -> float:
-        return self._scores(solver, few=True)(solver.problem.values.new_full((1,), solver.penalty)).item()
+        return self._scores(solver.problem, solver.short_sweep() or solver.sweep())(
+            [math.log(solver.penalty)]
+        )[0]
+
+
+def scan(scores: Scores, low: float, high: float, steps: tuple[float, ...]) -> tuple[float, float]:
+    """The best number of a range and its loss, from grids of ever finer `steps` around the best so far."""
+    low, high = math.log(low), math.log(high)
+    for step in steps:
+        grid = np.linspace(low, high, 2 + int((high - low) / step)).tolist()
+        best = search.minimise(scores, grid, step := grid[1] - grid[0], (low, high))
+        middle = search.least(best.tried)
+        low, high = max(low, middle - step), min(high, middle + step)
+    return math.exp(best.x), best.loss
+
+
+def walk(
+    scores: Scores, guess: float, low: float, high: float, stride: int = 1, ratio: float = RATIO
+) -> tuple[float, float]:
+    """The same where a score costs a solve: from `guess`, by factors of `ratio`, to the nearest minimum."""
+    start, step = math.log(min(max(guess, low * ratio * 1.001), high)), math.log(ratio)
+    grid = [x for x in (start - step, start, start + step)[: stride + 1] if x <= math.log(high)]
+    best = search.minimise(scores, grid, step, (math.log(low), math.log(high)), stride=stride, tolerance=1e-3)
+    return math.exp(best.x), best.loss
 
 
 def _sample_sizes(n: int) -> list[int]:

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkreg.embeddings.base import evaluating
-from torchkreg.layers.base import KernelLayer
+from torchkreg.core.cache import Cache
+from torchkreg.core.data import Data
+from torchkreg.core.modules import evaluating, trainable
+from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
-from torchkreg.layers.fingerprint import PROBE_ROWS, Fingerprint
-from torchkreg.layers.held_out import held_out
 from torchkreg.learning.learn import FEW_PARAMETERS, ROWS_PER_PARAMETER
-from torchkreg.learning.parameters import trainable
-from torchkreg.uncertainty.nearness import Nearness, embedded, stored_support
+from torchkreg.uncertainty.nearness import Nearness, as_predicting
 from torchkreg.uncertainty.quantile import RankedScores
 from torchkreg.uncertainty.scale import ErrorScale
 
@@ -54,16 +53,14 @@ class Conformal:
     """
 
     def __init__(self, model: KernelLayer, validation: tuple[Any, Any] | None = None) -> None:
-        stored_support(model)
-        self.model = model
+        require_layer(model, whole=True)
+        self.model, self._cache = model, Cache()
         self.validation: Any = None
         if validation is None:
             _require_honest_errors(model)
         else:
-            held_out(model, validation)
+            model.held_out(validation)
             self.validation = deepcopy([p.detach() if isinstance(p, Tensor) else p for p in validation])
-        self._state: tuple[Fingerprint, dict[str, Any]] | None = None
-        self._calibrations: dict[str, Any] = {}
 
     @torch.no_grad()
     def interval(self, query: Any, coverage: float = 0.9) -> Interval:
@@ -88,7 +85,7 @@ class Conformal:
         A set always has the likeliest class, and has them all for a query far from the data.
         """
         nearness, scores = self._calibration("classes", self._calibrate_classes)
-        limit, (points, shape) = scores.limit(coverage), embedded(self.model, query)
+        limit, (points, shape) = scores.limit(coverage), self.model.query_points(query)
         probabilities = getattr(self.model, "predict_proba", self.model.predict)(query)
         likeliest = probabilities == probabilities.amax(-1, keepdim=True)
         far = nearness.is_far(points, self.model.bandwidth.item()).view(*shape, 1)
@@ -100,66 +97,62 @@ class Conformal:
         if isinstance(self.model, KernelRidgeDiscriminant):
             raise ValueError(f"a discriminant predicts labels, which have no {kind}: use classes(query)")
         scale, scores = self._calibration(kind, lambda nearness: self._calibrate(nearness, measure))
-        limit, (points, shape) = scores.limit(coverage), embedded(self.model, query)
+        limit, (points, shape) = scores.limit(coverage), self.model.query_points(query)
         prediction = self.model.predict(query)
         return prediction, (limit * scale(points)).to(prediction.dtype).view(*shape, len(limit))
 
     def _distances(self, a: Tensor, b: Tensor) -> Tensor:
         return self.model.errors(a, b).sqrt()[:, None]
 
+    def _left_out(self) -> tuple[Data, Tensor]:
+        """The model's distinct rows, and their leave-one-out predictions."""
+        model, distinct = self.model, as_predicting(self.model, distinct=True)
+        return distinct.data, model.estimator().left_out(distinct, model.logs())
+
     def _calibrate(
         self, nearness: Nearness, measure: Callable[[Tensor, Tensor], Tensor]
     ) -> tuple[ErrorScale, RankedScores]:
-        targets = self.model.support_targets[nearness.rows]
-        sizes = measure(self.model.leave_one_out()[nearness.rows], targets)
+        data, predictions = self._left_out()
+        targets, sizes = data.targets, measure(predictions, data.targets)
         scale = ErrorScale(nearness, sizes, lambda rows, others: measure(targets[rows], targets[others]))
         if self.validation is None:
-            return scale, self._ranked(sizes / scale.left_out, nearness)
-        inputs, truth = held_out(self.model, self.validation)
-        sizes = measure(self.model.predict(inputs), truth)
-        return scale, self._ranked(sizes / scale(embedded(self.model, inputs)[0]), nearness)
+            return scale, self._ranked(sizes / scale.left_out, data)
+        data = self.model.held_out(self.validation)
+        sizes = measure(self.model.outputs(data.inputs), data.targets)
+        return scale, self._ranked(sizes / scale(self.model.query_points(data.inputs)[0]), data)
 
     def _calibrate_classes(self, nearness: Nearness) -> tuple[Nearness, RankedScores]:
         model = self.model
         if self.validation is None:
-            outputs, targets = model.leave_one_out()[nearness.rows], model.support_targets[nearness.rows]
+            data, outputs = self._left_out()
         else:
-            inputs, targets = held_out(model, self.validation)
-            outputs = KernelLayer.predict(model, inputs)  # the surface, for a discriminant
+            data = model.held_out(self.validation)
+            outputs = model.outputs(data.inputs)
+        targets = data.targets
         if isinstance(model, KernelRidgeDiscriminant):
             probabilities, labels = model.probabilities(outputs), model.decide(targets)
         elif targets.ndim == 2 and (targets.sum(1) == 1).all() and ((targets == 0) | (targets == 1)).all():
             probabilities, labels = outputs, targets.long().argmax(1)
         else:
             raise ValueError("class sets need a discriminant, or one-hot targets of shape (n, classes)")
-        return nearness, self._ranked(-probabilities.double().gather(1, labels[:, None]), nearness)
+        return nearness, self._ranked(-probabilities.double().gather(1, labels[:, None]), data)
 
-    def _ranked(self, scores: Tensor, nearness: Nearness) -> RankedScores:
-        if self.validation is None:
-            return RankedScores(scores, nearness.weights, nearness.groups, tuned=True)
-        rows = torch.arange(len(scores), device=scores.device)
-        return RankedScores(scores, torch.ones_like(scores[:, 0]), rows, tuned=False)
+    def _ranked(self, scores: Tensor, data: Data) -> RankedScores:
+        weights = torch.ones_like(scores[:, 0]) if data.weights is None else data.weights.double()
+        groups = data.places() if data.groups is None else data.groups
+        return RankedScores(scores, weights, groups, tuned=self.validation is None)
 
     def _calibration(self, kind: str, calibrate: Callable[[Nearness], Any]) -> Any:
         """What `calibrate` gives for the model as it is now."""
-        model, support = self.model, stored_support(self.model)
-        with evaluating(model.embedding), torch.inference_mode(False), torch.no_grad():
-            now = self._describe_model()
-            if self._state is None or not now[0].matches(self._state[0]) or now[1] != self._state[1]:
-                self._calibrations = {}
-            if kind not in self._calibrations:
-                self._calibrations[kind] = calibrate(Nearness.of(support))
-                self._state = self._describe_model()  # Calibrating a discriminant adds to its settings.
-        return self._calibrations[kind]
-
-    def _describe_model(self) -> tuple[Fingerprint, dict[str, Any]]:
-        probe = self.model(self.model.support_inputs[:PROBE_ROWS])  # First, since ridge may solve again here.
-        return Fingerprint((), self.model, lambda: probe), self.model._settings()
+        model, nearness = self.model, Nearness.of(self.model)
+        key = nearness, model.estimator(), [log.item() for log in model.logs().values()]
+        with evaluating(model.embedding):
+            return self._cache.get(kind, lambda: calibrate(nearness), key)
 
 
 def _require_honest_errors(model: KernelLayer) -> None:
-    count = 0 if model.embedding is None else sum(p.numel() for p in trainable(model.embedding))
-    if count > FEW_PARAMETERS and count * ROWS_PER_PARAMETER > len(model.support_inputs):
+    count = sum(p.numel() for p in trainable(model.embedding))
+    if count > FEW_PARAMETERS and count * ROWS_PER_PARAMETER > len(model.distinct()):
         raise ValueError(
             f"the embedding has {count} trainable parameters. If it was trained on these rows, their "
             "leave-one-out errors are too small: pass validation=(x, y). If it never saw them, say so "

@@ -2,16 +2,15 @@
 
 import math
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkreg.core import checks
 from torchkreg.core.kernels import KERNELS
-from torchkreg.distributed import is_sharded
-from torchkreg.embeddings.base import evaluating
-from torchkreg.layers.base import KernelLayer
+from torchkreg.core.modules import evaluating
+from torchkreg.core.sampling import shuffled
+from torchkreg.estimators.embedded import Embedded
+from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.reduction import Support
 from torchkreg.tuning.bandwidths import spacing, spread
 
@@ -19,23 +18,11 @@ SAMPLE_ROWS = 2**12  # Rows that stand for the whole support when a few numbers 
 FAR_QUANTILE = 0.99
 
 
-def stored_support(model: KernelLayer) -> Support:
-    """The support as `predict` sees it."""
-    if not isinstance(model, KernelLayer):
-        raise TypeError(f"model must be a smoother, ridge or discriminant; got a {type(model).__name__}")
-    if is_sharded(model):
-        raise ValueError("this needs the whole support in one process: see torchkreg.distributed.unshard")
+def as_predicting(model: KernelLayer, distinct: bool) -> Embedded:
+    """The model's `embedded` rows as `predict` sees them."""
+    require_layer(model, whole=True)
     with torch.no_grad(), evaluating(model.embedding):
-        return model._stored_support()
-
-
-def embedded(model: KernelLayer, query: Any) -> tuple[Tensor, torch.Size]:
-    """The points (m, D) of `query` (..., *input shape) as `predict` sees them, and its leading shape."""
-    query = model._as_query(query)
-    shape = query.shape[: query.ndim - model.support_inputs.ndim + 1]
-    checks.require_finite(query, "query", len(shape))
-    with torch.no_grad(), evaluating(model.embedding):
-        return model._embed(query.reshape(shape.numel(), *model.support_inputs.shape[1:]), 1, "query"), shape
+        return model.embedded(distinct)
 
 
 def reduce(
@@ -48,39 +35,35 @@ def reduce(
 
 
 class Nearness:
-    """The rows of a stored support that have weight, and distances to them.
+    """Distances to the distinct rows of a layer.
 
     Attributes:
-        rows: Their indices (n,) in the support.
         points: (n, D).
         groups: (n,). Without groups, each row is its own.
         weights: (n,), in float64, with mean 1.
         sample: The indices of a fixed sample of them.
     """
 
-    def __init__(self, support: Support) -> None:
+    def __init__(self, distinct: Embedded) -> None:
+        support = distinct.support
         assert support.groups is not None
-        weights = torch.ones_like(support.groups) if support.weights is None else support.weights
-        self.rows = weights.nonzero()[:, 0]
-        self.points, self.groups = support.points.detach()[self.rows], support.groups[self.rows]
-        self.weights = weights[self.rows].double() / weights[self.rows].double().mean()
-        self.loop = support.loop
-        shuffled = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(0), device="cpu")
-        self.sample = shuffled[:SAMPLE_ROWS].to(self.rows.device)
+        self.points, self.groups, self.loop = support.points.detach(), support.groups, support.loop
+        self.weights = distinct.weights / distinct.weights.mean()
+        self.sample = shuffled(len(distinct), self.points.device)[:SAMPLE_ROWS]
         self.spread, self.spacing = spread(self.points), spacing(self.points)
-        self._bare = Support(self.points, self.points[:, :1], None, self.groups, loop=self.loop, kept=True)
+        self._bare = Support(self.points, self.points[:, :1], None, self.groups, loop=self.loop, cached=True)
 
     @classmethod
-    def of(cls, support: Support) -> "Nearness":
-        """Built once for as long as the layer keeps `support`."""
-        return support.derived("nearness", lambda: cls(support))
+    def of(cls, model: KernelLayer) -> "Nearness":
+        distinct = as_predicting(model, distinct=True)
+        return distinct.support.derived("nearness", lambda: cls(distinct))
 
     def nearest(self, points: Tensor, groups: Tensor | None = None) -> Tensor:
         """The distance (m,) from points (m, D) to the nearest row outside their `groups`.
 
         A narrow Gaussian's log mass is that of its nearest point, so the fused reduction finds it.
         """
-        width = self.spacing / 32
+        width = self.spacing / 1024
         return width * (-2 * reduce(self._bare, points, width, groups)[1]).clamp_min(0).sqrt()
 
     def gap(self, points: Tensor, groups: Tensor | None = None) -> Tensor:

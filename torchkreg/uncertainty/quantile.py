@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchkreg.layers.scores import mean_and_error
+from torchkreg.core.statistics import mean_and_error
 
 SLACK = 1e-9  # Rounding must not move a level that falls exactly on a row to the next one.
 
@@ -20,7 +20,10 @@ class RankedScores:
         self.scores, (self.sorted, order) = scores, scores.T.contiguous().sort(1)
         self.shares = weights / weights.sum()
         self.cumulative = self.shares[order].cumsum(1)
-        self.groups = groups if len(groups.unique()) < len(groups) else None
+        shares = torch.bincount(groups.unique(return_inverse=True)[1], self.shares)
+        self.groups = groups if len(shares) < len(groups) else None
+        # As many equal, independent units would give a mean of the same variance (Kish's effective size).
+        self.units = 1 / shares.square().sum().item()
 
     def limit(self, coverage: float) -> Tensor:
         """The score (C,) that a new row stays within, with probability `coverage`.
@@ -30,10 +33,12 @@ class RankedScores:
         """
         if not 0 < coverage < 1:
             raise ValueError(f"coverage must lie between 0 and 1, such as 0.9; got {coverage!r}")
-        if (needed := math.ceil(self.spare * coverage / (1 - coverage) * (1 - SLACK))) > len(self.shares):
+        if (needed := self.spare * coverage / (1 - coverage) * (1 - SLACK)) > self.units:
+            kind = "distinct rows" if self.groups is None else "groups"
             raise ValueError(
-                f"a coverage of {coverage} needs at least {needed} rows of positive weight to calibrate on, "
-                f"but there are {len(self.shares)}; ask for less, or give more data"
+                f"a coverage of {coverage} needs at least {math.ceil(needed)} {kind} of equal weight to "
+                f"calibrate on, but there are {self.units:.4g} in effect; ask for a coverage of at most "
+                f"{math.floor(1000 * self.units / (self.units + self.spare)) / 1000}, or give more data"
             )
         rows = (1 / self.shares.square().sum()).expand(len(self.sorted))
         if self.groups is not None:
@@ -48,4 +53,4 @@ class RankedScores:
         """How many independent rows (C,) would tell the share of scores within `limits` (C,) as precisely."""
         shares = [mean_and_error(c.double(), self.shares, self.groups) for c in (self.scores <= limits).T]
         worth = [p * (1 - p) / error**2 if error > SLACK else math.inf for p, error in shares]
-        return limits.new_tensor(worth).clamp_min(1)
+        return limits.new_tensor(worth).clamp_min(self.units)

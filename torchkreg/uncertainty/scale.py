@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkreg.reduction import Support
+from torchkreg.reduction.neighbours import Neighbours
 from torchkreg.uncertainty.nearness import Nearness, reduce
 
 FEW_ROWS = 4.0  # Fewer neighbours than this may just be lucky, so a wider average counts for more.
@@ -46,7 +47,7 @@ class ErrorScale:
         rise = self._rise(gaps, self.floor, self.length, self.power)
         excess = (sizes / rise).to(nearness.points.dtype)
         self.excess = Support(
-            nearness.points, excess, nearness.weights, nearness.groups, loop=nearness.loop, kept=True
+            nearness.points, excess, nearness.weights, nearness.groups, loop=nearness.loop, cached=True
         )
         self.bandwidth = self._fit_bandwidth()
         self.left_out = self.unit * rise * self._local(nearness.points, nearness.groups, self.bandwidth)[0]
@@ -89,15 +90,15 @@ class ErrorScale:
         The errors themselves cannot tell it, unless some rows are as isolated as a query may be.
         """
         rows = self.nearness.sample[:VARIOGRAM_ROWS]
-        points = (self.nearness.points[rows].double() - self.nearness.points[0]) / self.nearness.spread
-        distances, neighbours = torch.cdist(points[: VARIOGRAM_ROWS // 2], points).sort(1)
+        points = self.nearness.points[rows]
+        distances, neighbours = Neighbours(points).nearest(points[: VARIOGRAM_ROWS // 2], len(rows))
         half = 1.1 * (2 + (blind.square() - 2) / 4).sqrt()  # Noise alone makes a difference √2 errors.
-        reach = torch.ones_like(blind)
+        reach = torch.full_like(blind, self.nearness.spread)
         for rank in (2**k for k in reversed(range((len(rows) - 1).bit_length()))):
             change = self._change(difference, rows[: len(distances)], rows[neighbours[:, rank]])
             halfway = distances[:, rank].mean() * half / change
             reach = torch.where(change > half, reach.minimum(halfway), reach)
-        return reach * self.nearness.spread
+        return reach
 
     def _fit_rise(self, gaps: Tensor, sizes: Tensor, reach: Tensor) -> Tensor:
         """The floor, length and power (3, C). The length may fall short of `reach`, but not exceed it."""
@@ -126,7 +127,7 @@ class ErrorScale:
                 least, best = loss, bandwidth
             if neighbours.quantile(0.25) > ENOUGH_ROWS:
                 break
-            bandwidth *= 2 if len(sample) < len(self.nearness.rows) else math.sqrt(2)
+            bandwidth *= 2 if len(sample) < len(self.nearness.points) else math.sqrt(2)
         return best
 
 

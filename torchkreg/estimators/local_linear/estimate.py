@@ -1,14 +1,17 @@
 """Choose how to fit the local lines, and keep that accurate."""
 
 from collections.abc import Iterator
+from copy import copy
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchkreg.core.kernels import Kernel
+from torchkreg.core.statistics import column_means
 from torchkreg.core.tracing import is_concrete
 from torchkreg.estimators.local_linear import moments, weights
-from torchkreg.estimators.local_linear.regressors import regressors_of
+from torchkreg.estimators.local_linear.regressors import Regressors, regressors_of
 from torchkreg.reduction import Support
 
 RIDGE = 0.01  # In squared bandwidths.
@@ -21,15 +24,31 @@ ROUGH_ACCURACY = (1e5, 1e-4)
 
 
 class LocalLinear:
-    """Local linear fits against one support, at any bandwidth. A `rough` one is good enough to rank them."""
+    """Local linear fits against one support, at any bandwidth.
 
-    def __init__(self, support: Support, rough: bool = False) -> None:
-        self.support, self.wide = support, support.double()
-        self.reach, self.tolerance = ROUGH_ACCURACY if rough else ACCURACY[support.points.dtype]
-        centre = support.points.detach().mean(-2, keepdim=True, dtype=torch.float64)
-        self.regressors = regressors_of(support.points, centre)
+    All ranks take their moments about the same point, so that those merge as means do.
+    """
+
+    def __init__(self, support: Support) -> None:
+        self.support, self.wide, ranks = support, support.double(), support.ranks
+        if ranks.size > 1 and (width := support.points.shape[-1]) > MOMENT_WIDTH:
+            raise ValueError(
+                f"with degree=1, a sharded embedding may have {MOMENT_WIDTH} columns at most; got {width}"
+            )
+        self.reach, self.tolerance = ACCURACY[support.points.dtype]
+        centre, self.origin = (ranks.broadcast(column_means(t)) for t in (self.wide.points, self.wide.values))
+        self.regressors = (
+            regressors_of(support.points, centre) if ranks.size == 1 else Regressors(centre, None)
+        )
         self.points = self.regressors(support.points)
-        self.origin = self.wide.values.detach().mean(-2, keepdim=True)
+
+    def accurate_to(self, rough: bool) -> Self:
+        """These fits, or `rough` ones that are good enough to rank bandwidths."""
+        if not rough:
+            return self
+        other = copy(self)
+        other.reach, other.tolerance = ROUGH_ACCURACY
+        return other
 
     def weights(self, query: Tensor, kernel_weights: Tensor, bandwidth: Tensor) -> Tensor:
         """The estimate's own weights (..., m, n), which sum to 1 and may be negative."""
@@ -43,7 +62,7 @@ class LocalLinear:
         width, values = self.points.shape[-1], self.wide.values
         columns = moments.column_count(width, values.shape[-1])
         fits = columns <= MOMENT_COLUMNS or columns * self.points[..., 0].numel() <= MOMENT_ELEMENTS
-        if width > MOMENT_WIDTH or not fits:
+        if (width > MOMENT_WIDTH or not fits) and self.support.ranks.size == 1:
 
             def combine(part: Tensor, kernel_weights: Tensor) -> Tensor:
                 return self.weights(part, kernel_weights, bandwidth) @ (values - self.origin)
@@ -94,7 +113,8 @@ class LocalLinear:
         return torch.cat(parts, -2)[..., torch.cat(order).argsort(), :]
 
     def _radius(self) -> Tensor:
-        return self.support.derived("radius", lambda: self.points.detach().norm(dim=-1).max())
+        ranks = self.support.ranks
+        return self.support.derived("radius", lambda: ranks.largest(self.points.detach().norm(dim=-1).max()))
 
 
 def _clusters(centres: Tensor, radius: float, size: int) -> Iterator[Tensor]:

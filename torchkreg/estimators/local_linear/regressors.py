@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchkreg.core.sampling import seeded
 from torchkreg.core.tracing import is_concrete, needs_graph
 
 RANKS = (24, 96, 384)  # Sizes of the random sketches that look for a subspace.
@@ -22,8 +23,6 @@ class Regressors:
 
 
 def regressors_of(points: Tensor, centre: Tensor) -> Regressors:
-    first = points.detach()[..., :1, :]  # A constant column must become exactly 0, but its mean is rounded.
-    centre = torch.where((centre - first).abs() <= 1e-12 * centre.abs(), first, centre)
     # A gradient may lead out of the subspace, so it needs every coordinate.
     if points.ndim > 2 or points.shape[-1] <= 8 or not is_concrete() or needs_graph(points):
         return Regressors(centre, None)
@@ -36,7 +35,7 @@ def _span(centred: Tensor, eps: float) -> Tensor | None:
     if ((spreads > 0) & (spreads * SPREAD_RATIO < spreads.max())).any():
         return None
     scaled, rounding = centred.div_(spreads.where(spreads > 0, 1)), 8 * eps * width**0.5
-    generator = torch.Generator().manual_seed(0)
+    generator = seeded()
     for rank in RANKS:
         mixing = torch.randn(n, min(rank, width), generator=generator, dtype=torch.float64, device="cpu")
         sketch = torch.linalg.qr(scaled.T @ mixing.to(scaled.device)).Q

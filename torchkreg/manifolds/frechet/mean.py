@@ -6,6 +6,7 @@ from typing import Any
 import geoopt
 import torch
 from torch import Tensor
+from torch._C._functorch import get_interpreter_stack
 
 from torchkreg.core import checks
 from torchkreg.core.tracing import without_autocast
@@ -57,7 +58,7 @@ def frechet_mean(
     if torch.compiler.is_compiling():  # As a decorator, this would load the compiler on import.
         eager = torch.compiler.disable(frechet_mean)
         return eager(manifold, points, weights, tolerance=tolerance, max_iterations=max_iterations, warn=warn)
-    if any(t.key().name == "Vmap" for t in torch._C._functorch.get_interpreter_stack() or ()):  # noqa: SLF001
+    if any(t.key().name == "Vmap" for t in get_interpreter_stack() or ()):
         raise RuntimeError("frechet_mean cannot run under vmap; give it leading batch dimensions instead")
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"tolerance must be positive, got {tolerance}")

@@ -1,0 +1,1 @@
+"""The Lightning modules that train and evaluate a layer."""

@@ -1,7 +1,7 @@
 """What every layer does around its estimator: fit, forward, predict and leave-one-out."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import geoopt
@@ -9,57 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
-from torchkreg.core.data import Copies, Data
+from torchkreg.core.data import Data
 from torchkreg.core.kernels import Kernel, KernelLike, as_kernel, is_built_in, signature
 from torchkreg.core.modules import evaluating, transaction
 from torchkreg.core.progress import progress
 from torchkreg.core.tracing import is_concrete, without_autocast
 from torchkreg.embeddings.base import declared, points_of
-from torchkreg.embeddings.checked import marking_invalid
 from torchkreg.estimators.embedded import Embedded, Estimator, Logs, squared_errors
 from torchkreg.layers import intake, structure
+from torchkreg.layers.hyperparameters import Choice, Hyperparameter
 from torchkreg.layers.support import SupportModule
 from torchkreg.tuning.bandwidths import RateRule
 
 CHUNK_ELEMENTS = 2**24  # Numbers that `predict` holds for one chunk of queries.
 RULE_ROWS = 2**17  # A `RateRule` takes the points' spread from this many.
-
-
-class Hyperparameter:
-    """A positive scalar of a layer, held as the parameter `log_<name>`. Reading it gives no graph.
-
-    Setting a number stops `fit` from choosing it. Setting None, or another rule, lets `fit` choose again.
-    """
-
-    def __init__(self, *rules: Any) -> None:
-        self.rules = rules
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, layer: Any, owner: type | None = None) -> Any:
-        return self if layer is None else layer.log(self.name).detach().exp()
-
-    def __set__(self, layer: Any, value: Any) -> None:
-        others = {name: rule for name, rule in layer.rules.items() if name != self.name}
-        if value is None or type(value) in self.rules or (isinstance(value, str) and value in self.rules):
-            layer.rules = others | {self.name: value}
-            return
-        names = [repr(rule) for rule in self.rules if isinstance(rule, str)]
-        if isinstance(value, str) and names:
-            raise ValueError(
-                f"{self.name} must be a positive number, None, {' or '.join(names)}; got {value!r}"
-            )
-        layer.set_logs({self.name: math.log(checks.positive_number(value, self.name))})
-        layer.rules = others
-
-
-@dataclass
-class Choice:
-    """The `logs` of all hyperparameters, and [bandwidth, loss] for each bandwidth scored in full."""
-
-    logs: dict[str, float]
-    curve: list[list[float]] = field(default_factory=list)
 
 
 class KernelLayer(SupportModule):
@@ -297,41 +260,14 @@ class KernelLayer(SupportModule):
             parts = [self._evaluate(embedded, chunk, None, validate, stored=True) for chunk in chunks]
             return torch.cat(parts).unflatten(0, shape)
 
-    def query_points(self, query: Any) -> tuple[Tensor, torch.Size]:
-        """The points (m, D) of `query` (..., *input shape) as `predict` sees them, and its leading shape."""
-        inputs = self.stored.inputs
-        query = intake.as_query(query, inputs, 1, self.columns).to(self.device)
-        shape = query.shape[: query.ndim - inputs.ndim + 1]
-        checks.require_finite(query, "query", len(shape))
-        with torch.no_grad(), evaluating(self.embedding):
-            return self.embed(query.reshape(shape.numel(), *inputs.shape[1:])), shape
-
-    def valid_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Those rows (k,) of `inputs` (m, ...) that can be embedded, and their points (k, D)."""
-        rows = inputs.flatten(1).isfinite().all(1).nonzero()[:, 0]
-        with marking_invalid():
-            points = points_of(self.embedding, inputs[rows], 1, "x", validate=False)
-        valid = points.isfinite().all(1)
-        return rows[valid], points[valid]
-
     def held_out(self, validation: tuple[Any, Any]) -> Data:
-        """The checked rows of a pair (x, y), with copies merged, and without any copy of a stored row."""
+        """The checked rows of a pair (x, y) that the model has not seen."""
         if not (isinstance(validation, tuple | list) and len(validation) == 2):
             raise TypeError("validation must be a pair (x, y) of held-out inputs and targets")
         stored = self.distinct()
         x = intake.as_query(validation[0], stored.inputs, 1, self.columns)
         data = intake.as_data(x, self.encode(validation[1]), None, self.output, self.device)
-        if data.targets.shape[1:] != stored.targets.shape[1:]:
-            raise ValueError(
-                f"each validation target has shape {tuple(data.targets.shape[1:])}, "
-                f"but each row of y has shape {tuple(stored.targets.shape[1:])}"
-            )
-        both = Data(torch.cat([stored.inputs, data.inputs]), torch.cat([stored.targets, data.targets]))
-        if (copies := Copies.of(both)) is None:
-            return data
-        if not len(unseen := (copies.first >= len(stored)).nonzero()[:, 0]):
-            raise ValueError("every validation row is a copy of a row that the model was fitted on")
-        return copies.merged(both)[unseen]
+        return intake.unseen(data, stored)
 
     def encode(self, y: Any) -> Any:
         """`y` as the targets that the layer fits."""

@@ -14,7 +14,7 @@ from torchkreg.core.labels import Labels, as_class_weight, as_labels
 from torchkreg.core.modules import evaluating
 from torchkreg.core.tracing import is_concrete
 from torchkreg.estimators.embedded import Embedded
-from torchkreg.layers.base import Choice
+from torchkreg.layers.hyperparameters import Choice
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.tuning import calibration
 from torchkreg.tuning.classes import predictable, without_evidence

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchkreg.core import checks
-from torchkreg.core.data import Data, stand_ins
+from torchkreg.core.data import Copies, Data, stand_ins
 from torchkreg.manifolds.output import OutputSpace
 
 
@@ -95,3 +95,18 @@ def as_query(query: Any, inputs: Tensor, leading: int, columns: list[str] | None
     if tensor.shape[-len(shape) :] != shape:
         raise ValueError(f"query has shape {tuple(tensor.shape)}, but each row of x has shape {tuple(shape)}")
     return tensor
+
+
+def unseen(data: Data, stored: Data) -> Data:
+    """Validation `data` with copies merged, and without any copy of a `stored` row."""
+    if data.targets.shape[1:] != stored.targets.shape[1:]:
+        raise ValueError(
+            f"each validation target has shape {tuple(data.targets.shape[1:])}, "
+            f"but each row of y has shape {tuple(stored.targets.shape[1:])}"
+        )
+    both = Data(torch.cat([stored.inputs, data.inputs]), torch.cat([stored.targets, data.targets]))
+    if (copies := Copies.of(both)) is None:
+        return data
+    if not len(new := (copies.first >= len(stored)).nonzero()[:, 0]):
+        raise ValueError("every validation row is a copy of a row that the model was fitted on")
+    return copies.merged(both)[new]

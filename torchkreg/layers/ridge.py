@@ -16,7 +16,8 @@ from torchkreg.core.modules import evaluating, tensors_of
 from torchkreg.core.tracing import is_concrete, is_traced, needs_graph, untraced
 from torchkreg.estimators.embedded import Embedded
 from torchkreg.estimators.ridge import Expansion, Fit, Ridge
-from torchkreg.layers.base import Choice, Hyperparameter, KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.hyperparameters import Choice, Hyperparameter
 from torchkreg.reduction import Support
 from torchkreg.solvers import SOLVERS, Limits, Report, Solution
 from torchkreg.solvers.problem import LEAST_WEIGHT

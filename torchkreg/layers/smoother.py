@@ -11,7 +11,8 @@ from torchkreg.core.kernels import KernelLike
 from torchkreg.core.tracing import is_concrete
 from torchkreg.estimators.embedded import Embedded
 from torchkreg.estimators.smoother import Smoother
-from torchkreg.layers.base import Choice, KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.hyperparameters import Choice
 from torchkreg.manifolds import frechet_mean
 from torchkreg.tuning.bandwidths import RateRule
 from torchkreg.tuning.smoother import choose_bandwidth

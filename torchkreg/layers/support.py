@@ -16,6 +16,7 @@ from torchkreg.core.modules import evaluating
 from torchkreg.core.ranks import ONE_PROCESS, Ranks
 from torchkreg.core.tracing import is_concrete, needs_graph, untraced, without_autocast
 from torchkreg.embeddings.base import is_repeatable, points_of
+from torchkreg.embeddings.checked import marking_invalid
 from torchkreg.estimators.embedded import Embedded
 from torchkreg.layers import intake
 from torchkreg.layers.saving import StoredModule
@@ -136,6 +137,23 @@ class SupportModule(StoredModule):
     def embed(self, inputs: Tensor, leading: int = 1, name: str = "query") -> Tensor:
         """Points (*leading dimensions, D)."""
         return points_of(self.embedding, inputs, leading, name, self.validate and is_concrete())
+
+    def query_points(self, query: Any) -> tuple[Tensor, torch.Size]:
+        """The points (m, D) of `query` (..., *input shape) as `predict` sees them, and its leading shape."""
+        inputs = self.stored.inputs
+        query = intake.as_query(query, inputs, 1, self.columns).to(self.device)
+        shape = query.shape[: query.ndim - inputs.ndim + 1]
+        checks.require_finite(query, "query", len(shape))
+        with torch.no_grad(), evaluating(self.embedding):
+            return self.embed(query.reshape(shape.numel(), *inputs.shape[1:])), shape
+
+    def valid_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Those rows (k,) of `inputs` (m, ...) that can be embedded, and their points (k, D)."""
+        rows = inputs.flatten(1).isfinite().all(1).nonzero()[:, 0]
+        with marking_invalid():
+            points = points_of(self.embedding, inputs[rows], 1, "x", validate=False)
+        valid = points.isfinite().all(1)
+        return rows[valid], points[valid]
 
     def embed_data(self, data: Data, groups: Tensor | None, validate: bool, cached: bool = False) -> Embedded:
         """Any `data` under the embedding, as a support with these `groups`."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torchkreg.core import checks
 from torchkreg.core.modules import Snapshot, evaluating, tensors_of, trainable
 from torchkreg.core.statistics import mean_and_error
-from torchkreg.layers.base import Choice, KernelLayer, require_layer
+from torchkreg.layers.base import KernelLayer, require_layer
+from torchkreg.layers.hyperparameters import Choice
 from torchkreg.layers.saving import all_or_nothing
 from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.learning import optimisers

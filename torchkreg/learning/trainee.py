@@ -9,7 +9,8 @@ from torchkreg.core.data import Data
 from torchkreg.core.modules import evaluating
 from torchkreg.embeddings.base import is_repeatable
 from torchkreg.estimators.embedded import Embedded
-from torchkreg.layers.base import Choice, KernelLayer
+from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.hyperparameters import Choice
 from torchkreg.learning.parameters import standardise, uneven_columns
 from torchkreg.tuning.bandwidths import spread
 

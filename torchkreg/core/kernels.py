@@ -84,6 +84,7 @@ class Kernel:
         max_slope: A bound on |slope|, which limits how far an error in s moves the weights.
         float32_floor: A query whose log mass is lower than this is reduced again in float64.
         compact: Whether K vanishes beyond one bandwidth.
+        terms: The kernels that this one is the mean of, if any. Each takes an equal run of the columns.
     """
 
     name: str
@@ -93,6 +94,18 @@ class Kernel:
     max_slope: float = math.inf
     float32_floor: float = -24.0
     compact: bool = False
+    terms: tuple["Kernel", ...] = ()
+
+    def split(self, points: Any) -> list[tuple["Kernel", Any]]:
+        """Each radial kernel in this one, with its columns of `points` (..., D)."""
+        if not self.terms:
+            return [(self, points)]
+        if points.shape[-1] % len(self.terms):
+            raise ValueError(
+                f"the kernel {self.name!r} gives each of its {len(self.terms)} terms an equal share of the "
+                f"embedding's columns, but there are {points.shape[-1]}"
+            )
+        return list(zip(self.terms, points.chunk(len(self.terms), -1), strict=True))
 
 
 KERNELS = {
@@ -107,12 +120,20 @@ KERNELS = {
     )
 }
 
+SMOOTHEST_FIRST = tuple(KERNELS[name] for name in ("gaussian", "matern52", "matern32", "laplace"))
+
 KernelLike = str | Kernel | Formula
 
 
-def as_kernel(kernel: KernelLike) -> Kernel:
-    """Look a kernel up by name, or wrap a function from s to log K."""
+def as_kernel(kernel: KernelLike, sums: bool = False) -> Kernel:
+    """Look a kernel up by name, or wrap a function from s to log K. With `sums`, "+" may join names."""
+    if isinstance(kernel, str) and "+" in kernel:
+        terms = tuple(as_kernel(name.strip()) for name in kernel.split("+"))
+        name, definite = "+".join(term.name for term in terms), all(term.positive_definite for term in terms)
+        kernel = Kernel(name, terms[0].log_profile, positive_definite=definite, terms=terms)
     if isinstance(kernel, Kernel):
+        if kernel.terms and not sums:
+            raise ValueError(f"only a ridge takes a sum of kernels; got {kernel.name!r}")
         return kernel
     if isinstance(kernel, str) and kernel in KERNELS:
         return KERNELS[kernel]
@@ -122,6 +143,8 @@ def as_kernel(kernel: KernelLike) -> Kernel:
 
 
 def is_built_in(kernel: Kernel) -> bool:
+    if kernel.terms:
+        return all(map(is_built_in, kernel.terms))
     return kernel.name in KERNELS and KERNELS[kernel.name].log_profile is kernel.log_profile
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchkreg.core import checks
 from torchkreg.core.data import Data
+from torchkreg.core.kernels import Kernel
 from torchkreg.core.tracing import without_autocast
 from torchkreg.manifolds import OutputSpace, frechet_mean
 from torchkreg.reduction import Support
@@ -103,6 +104,7 @@ class Estimator(Protocol):
         trial: Whether it serves a search. It then gives no warnings, and need only rank the candidates.
     """
 
+    kernel: Kernel
     validate: bool
     trial: bool
 

@@ -41,10 +41,14 @@ class KernelLayer(SupportModule):
     kernel: Kernel
 
     def __init__(
-        self, embedding: nn.Module | None, kernel: KernelLike, output: geoopt.Manifold | None, **values: Any
+        self,
+        embedding: nn.Module | None,
+        kernel: KernelLike | None,
+        output: geoopt.Manifold | None,
+        **values: Any,
     ) -> None:
         super().__init__(embedding, output)
-        self.kernel, self.rules = as_kernel(kernel), dict[str, Any]()
+        self.kernel, self.rules = kernel, dict[str, Any]()  # type: ignore[assignment]
         for name, value in values.items():
             with torch.inference_mode(False):  # Otherwise `fit` could not set it.
                 self.register_parameter(f"log_{name}", nn.Parameter(torch.zeros((), dtype=torch.float64)))
@@ -177,7 +181,7 @@ class KernelLayer(SupportModule):
     def _from_stored(self, embedded: Embedded, points: Tensor, query_groups: Tensor | None) -> Tensor:
         return self.estimator().predict(embedded, self.logs(), points, query_groups)
 
-    # ---- For the layer's collaborators. Only `take_in`, `set_logs` and `adopt` change it.
+    # ---- For the layer's collaborators. It changes from `take_in` to `adopt` alone.
 
     def log(self, name: str) -> Tensor:
         """The parameter behind a hyperparameter, which must be known."""
@@ -228,9 +232,18 @@ class KernelLayer(SupportModule):
                 getattr(self, f"log_{name}").fill_(value)
             setattr(self, f"has_{name}", True)
 
-    def adopt(self, choice: Choice) -> None:
-        """Take a `choice`, and compute whatever else `fit` stores."""
+    def use_kernel(self, kernel: KernelLike) -> None:
+        """Change the kernel, without the user's word that `fit` is to keep it."""
+        self.kernel = kernel  # type: ignore[assignment]
+
+    def take(self, choice: Choice) -> None:
         self.set_logs(choice.logs)
+        if choice.kernel is not None:
+            self.use_kernel(choice.kernel)
+
+    def adopt(self, choice: Choice) -> None:
+        """`take` a `choice`, and compute whatever else `fit` stores."""
+        self.take(choice)
 
     def require_shardable(self) -> None:
         """Raise a ValueError if a setting needs all rows on one rank."""
@@ -339,7 +352,8 @@ class KernelLayer(SupportModule):
 
     @kernel_name.setter
     def kernel_name(self, name: str) -> None:
-        self.kernel = as_kernel(name) if is_built_in(self.kernel) else self.kernel
+        if is_built_in(self.kernel):
+            self.use_kernel(name)
 
     def _kind(self) -> str:
         output = "" if self.output is None else f" onto {type(self.output.manifold).__name__}"

@@ -39,6 +39,7 @@ class KernelRidgeDiscriminant(KernelRidge):
     """
 
     SETTINGS: ClassVar[tuple[str, ...]] = (*KernelRidge.SETTINGS, "saved_labels")
+    POOLS_TARGETS: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchkreg.core import checks
+from torchkreg.core.kernels import Kernel
 
 
 class Hyperparameter:
@@ -38,7 +39,11 @@ class Hyperparameter:
 
 @dataclass
 class Choice:
-    """The `logs` of all hyperparameters, and [bandwidth, loss] for each bandwidth scored in full."""
+    """The `logs` of all hyperparameters, and [bandwidth, loss] for each bandwidth scored in full.
+
+    `kernel` is the one to change to, if any.
+    """
 
     logs: dict[str, float]
     curve: list[list[float]] = field(default_factory=list)
+    kernel: Kernel | None = None

@@ -1,7 +1,7 @@
 """Kernel ridge regression."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
 
 import geoopt
@@ -11,21 +11,32 @@ from torch import Tensor, nn
 from torchkreg.core import checks
 from torchkreg.core.cache import digest
 from torchkreg.core.data import Data
-from torchkreg.core.kernels import KERNELS, KernelLike, is_built_in, signature
+from torchkreg.core.kernels import (
+    KERNELS,
+    SMOOTHEST_FIRST,
+    Kernel,
+    KernelLike,
+    as_kernel,
+    is_built_in,
+    signature,
+)
 from torchkreg.core.modules import evaluating, tensors_of
-from torchkreg.core.tracing import is_concrete, is_traced, needs_graph, untraced
+from torchkreg.core.tracing import is_concrete, is_traced, needs_graph, untraced, without_autocast
 from torchkreg.estimators.embedded import Embedded
 from torchkreg.estimators.ridge import Expansion, Fit, Ridge
-from torchkreg.layers.base import KernelLayer
+from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.layers.hyperparameters import Choice, Hyperparameter
 from torchkreg.reduction import Support
 from torchkreg.solvers import SOLVERS, Limits, Report, Solution
 from torchkreg.solvers.problem import LEAST_WEIGHT
 from torchkreg.tuning.bandwidths import RateRule
+from torchkreg.tuning.likelihood import Likelihood
+from torchkreg.tuning.patches import partition
 from torchkreg.tuning.path import PenaltyPath, errors_of, path
 from torchkreg.tuning.ridge import Tuner
 
 TRACED_ROWS = 2**10  # A compiled graph solves a stored support this small itself, and breaks for a larger.
+LIKELIHOOD_ROWS = 2**12
 PILOT_ROWS = 2**15  # The sample of a sharded support that every rank holds, to tune and to calibrate.
 
 
@@ -34,10 +45,11 @@ class KernelRidge(KernelLayer):
 
     Args:
         embedding: The module e, from inputs (n, ...) to points (n, D). None leaves inputs as they are.
-        bandwidth: h, or a `RateRule`. With None, `fit` minimises the leave-one-out error.
+        bandwidth: h, or a `RateRule`. With None, `fit` chooses it.
         beta: Another way to give the Gaussian's bandwidth, as exp(−β d²).
-        penalty: λ. With None, `fit` minimises the leave-one-out error; "gcv" and "hori" name other rules.
-        kernel: "gaussian", "laplace", "matern32", "matern52", or a `Kernel` that is positive definite.
+        penalty: λ. With None, `fit` chooses it; "gcv" and "hori" name other rules.
+        kernel: "gaussian", "laplace", "matern32", "matern52", a sum such as "matern52+laplace", or a `Kernel`
+            that is positive definite. None is the Gaussian until `fit` chooses, which it does with the bandwidth.
         intercept: Whether to fit b, which is not penalised.
         output: The geoopt manifold that the targets lie on.
         solver: "exact", "low_rank", "cg" or "nystrom". None chooses by size and rank; see `report`.
@@ -58,8 +70,10 @@ class KernelRidge(KernelLayer):
         *KernelLayer.SETTINGS,
         *("has_penalty", "intercept", "solver", "tolerance", "max_rank", "max_iterations", "solved"),
     )
+    POOLS_TARGETS: ClassVar[bool] = False  # Whether plain target columns share a unit.
     penalty = Hyperparameter("gcv", "hori")
     log_penalty: nn.Parameter
+    chooses_kernel: bool
     coefficients: Tensor  # (k + 1, C) as of the last `solve`: α for each centre, then b
     centres: Tensor | None  # (k,) of the rows of positive weight, or None for all
 
@@ -70,7 +84,7 @@ class KernelRidge(KernelLayer):
         bandwidth: float | RateRule | None = None,
         beta: float | None = None,
         penalty: float | str | None = None,
-        kernel: KernelLike = "gaussian",
+        kernel: KernelLike | None = None,
         intercept: bool = True,
         output: geoopt.Manifold | None = None,
         solver: str | None = None,
@@ -79,7 +93,7 @@ class KernelRidge(KernelLayer):
         max_iterations: int = Limits.max_iterations,
     ) -> None:
         if beta is not None:
-            if bandwidth is not None or kernel not in ("gaussian", KERNELS["gaussian"]):
+            if bandwidth is not None or kernel not in (None, "gaussian", KERNELS["gaussian"]):
                 raise ValueError(
                     "beta is the Gaussian kernel's bandwidth: give it with no other bandwidth or kernel"
                 )
@@ -90,13 +104,11 @@ class KernelRidge(KernelLayer):
         self.solved: dict[str, Any] = {}  # The coefficients' report, and digests of them and their problem.
 
     def _setting(self, name: str, value: Any) -> Any:
+        if name == "kernel":
+            kernel = _positive_definite(getattr(self, "kernel", "gaussian") if value is None else value)
+            self.chooses_kernel = value is None
+            return kernel
         value = super()._setting(name, value)
-        if name == "kernel" and not value.positive_definite:
-            names = ", ".join(name for name, known in KERNELS.items() if known.positive_definite)
-            raise ValueError(
-                f"kernel ridge needs a positive definite kernel, and {value.name!r} is not known to "
-                f"be one. Use {names}, or declare your own with Kernel(..., positive_definite=True)"
-            )
         if name == "tolerance" and (value := checks.positive_number(value, name)) >= 1:
             raise ValueError(f"tolerance must be less than 1; got {value}")
         if name == "max_iterations" or (name == "max_rank" and value is not None):
@@ -137,6 +149,23 @@ class KernelRidge(KernelLayer):
             problem = ridge.left_out_problem(distinct, self.log_bandwidth.double().exp())
             return path(ridge.choose(problem, least), penalties, errors_of(distinct))
 
+    def log_marginal_likelihood(self) -> Tensor:
+        """That of the Gaussian process whose posterior mean this is, at its likeliest variance. Differentiable.
+
+        The intercept is integrated out, and groups are ignored. It is exact up to 4096 distinct rows. More are
+        taken in independent patches of neighbours, each at most a quarter of that size.
+        """
+        require_layer(self, whole=True)
+        distinct = self.embedded(distinct=True)
+        with without_autocast(self.device):
+            points = distinct.support.points.double() / self.log("bandwidth").double().exp()
+            rows = partition(points, LIKELIHOOD_ROWS // (1 if len(points) <= LIKELIHOOD_ROWS else 4))
+            likelihood = self.likelihood(distinct, rows, groups=False)
+            if likelihood.is_flat:
+                raise ValueError("the targets are constant, so their likelihood is infinite")
+            mean = likelihood(points[rows], self.kernel, self.log("penalty").double().exp())
+        return mean * likelihood.values.shape[-1]
+
     def extra_repr(self) -> str:
         solver = self.solved["report"]["solver"] if self.solved else self.solver
         return f"{super().extra_repr()}, solver={solver!r}"
@@ -147,6 +176,34 @@ class KernelRidge(KernelLayer):
         limits = Limits(self.tolerance, self.max_rank, self.max_iterations)
         validate = self.validate and is_concrete() if validate is None else validate
         return Ridge(self.kernel, self.intercept, self.solver, limits, validate, trial)
+
+    def likelihood(self, embedded: Embedded, rows: Tensor, groups: bool = True) -> Likelihood:
+        """That of patches `rows` (B, b) of `embedded`, for any points and hyperparameters."""
+        ids = embedded.data.groups[rows] if groups and embedded.data.groups is not None else None
+        values, pooled = embedded.support.values.double()[rows], self.output is not None or self.POOLS_TARGETS
+        return Likelihood(values, embedded.weights[rows], ids, self.intercept, pooled)
+
+    def kernels(self, given: dict[str, float]) -> tuple[Kernel, ...]:
+        """Those that `choose` picks among. A bandwidth means something only for the kernel it was given for."""
+        if not self.chooses_kernel or "bandwidth" not in self.rules:
+            return (self.kernel,)
+        follows_rule = self.rules["bandwidth"] is not None or self.rules.get("penalty") == "hori"
+        return (
+            SMOOTHEST_FIRST[:1]
+            if follows_rule
+            else (self.kernel,)
+            if "bandwidth" in given
+            else SMOOTHEST_FIRST
+        )
+
+    def use_kernel(self, kernel: KernelLike) -> None:
+        chooses = self.chooses_kernel
+        super().use_kernel(kernel)
+        self.chooses_kernel = chooses
+
+    def choose(self, distinct: Embedded, given: dict[str, float]) -> Choice:
+        choice = super().choose(distinct, given)
+        return replace(choice, kernel=choice.kernel or self.kernels(given)[0])
 
     def _as_data(self, x: Any, y: Any, weights: Any, batch_dims: int | None, validate: bool) -> Data:
         data = super()._as_data(x, y, weights, batch_dims, validate)
@@ -169,12 +226,12 @@ class KernelRidge(KernelLayer):
             solver.require_room(rows, ridge.limits, self.device, sweeps=rule == "hori")
         pilot = self._pilot(distinct)
         problem = ridge.left_out_problem(pilot, self.log_bandwidth.double().exp())
-        tuner = Tuner(problem, lambda rows: errors_of(pilot, rows, scored), rule, self.solver)
-        found = tuner.run(
-            *(math.exp(given[name]) if name in given else None for name in self.HYPERPARAMETERS)
-        )
-        logs = dict(zip(self.HYPERPARAMETERS, map(math.log, found), strict=True))
-        return Choice(self.ranks.objects(logs)[0] | given)
+        numbers = (math.exp(given[name]) if name in given else None for name in self.HYPERPARAMETERS)
+        kernels = self.kernels(given)
+        found = Tuner(problem, errors_of(pilot, scored), rule, self.solver).run(kernels, *numbers)
+        logs = {"bandwidth": math.log(found.bandwidth), "penalty": math.log(found.penalty)}
+        logs, place = self.ranks.objects((logs, kernels.index(found.kernel)))[0]
+        return Choice(logs | given, kernel=kernels[place])
 
     def adopt(self, choice: Choice) -> None:
         super().adopt(choice)
@@ -241,3 +298,13 @@ class KernelRidge(KernelLayer):
     def equivalent_weights(self, points: Tensor) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
             return self._current()[1].solver.equivalent_weights(points.double())
+
+
+def _positive_definite(kernel: KernelLike) -> Kernel:
+    if not (kernel := as_kernel(kernel, sums=True)).positive_definite:
+        names = ", ".join(name for name, known in KERNELS.items() if known.positive_definite)
+        raise ValueError(
+            f"kernel ridge needs a positive definite kernel, and {kernel.name!r} is not known to "
+            f"be one. Use {names}, or declare your own with Kernel(..., positive_definite=True)"
+        )
+    return kernel

@@ -1,6 +1,7 @@
 """Hyperparameters in training, apart from the model's own."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -55,10 +56,11 @@ class Trainee:
             choice = self.model.choose(self.embedded(), self.given | given)
         for name, value in choice.logs.items():
             self.logs[name].fill_(value)
+        self.estimator = replace(self.estimator, kernel=choice.kernel or self.estimator.kernel)  # type: ignore[type-var]
         return choice
 
     def choice(self) -> Choice:
-        return Choice({name: log.item() for name, log in self.logs.items()})
+        return Choice({name: log.item() for name, log in self.logs.items()}, kernel=self.estimator.kernel)
 
     @torch.no_grad()
     def spread(self, training: bool = False) -> float:
@@ -98,4 +100,4 @@ def warm_start(layer: KernelLayer) -> None:
         standardise(uneven_columns(layer.embedding, trainee.data.inputs))
     trainee.tune_for_descent()
     trainee.follow_training_mode()
-    layer.set_logs(trainee.choice().logs)
+    layer.take(trainee.choice())

@@ -24,6 +24,13 @@ def distances(query: Tensor, points: Tensor) -> Tensor:
     return torch.cdist(query.double(), points.double(), compute_mode="donot_use_mm_for_euclid_dist")
 
 
+def squared_distances(points: Tensor) -> Tensor:
+    """(..., n, n) among centred float64 `points` (..., n, D), to the rounding of their squared norms."""
+    squares = _expand(points, points, _squared_norms(points), 1.0, False).clamp_min_(0)
+    squares.diagonal(0, -2, -1).zero_()
+    return squares
+
+
 class _Centred(NamedTuple):
     centre: Tensor | None  # (..., 1, D), or None for the origin
     points: Tensor  # (..., n, D), around it

@@ -10,9 +10,9 @@ from torchkreg.core.kernels import Kernel
 from torchkreg.core.statistics import column_means
 from torchkreg.core.tracing import is_concrete
 from torchkreg.reduction import Support
-from torchkreg.reduction.dense import WIDE, LogKernel
+from torchkreg.reduction.dense import WIDE
 from torchkreg.solvers import exact
-from torchkreg.solvers.operator import from_logs
+from torchkreg.solvers.operator import kernel_matrix
 from torchkreg.solvers.problem import LEAST_WEIGHT, as_right_hand_side, bordered
 
 
@@ -40,8 +40,9 @@ def predict(
         exact.require_room(points.shape[-2], matrices * math.prod(points.shape[:-2]), points.device)
     # Unchecked, the float64 expansion is still finer than the rounding of narrower floats.
     trust = points.dtype != torch.float64 and points.shape[-1] > WIDE
-    log_kernel = LogKernel(points, bandwidth, kernel, wait=validate, trust=trust)
-    among, across = (from_logs(log_kernel.in_tiles(rows)) for rows in (points, query))
+    among, across = (
+        kernel_matrix(rows, points, bandwidth, kernel, wait=validate, trust=trust) for rows in (points, query)
+    )
     dense = exact.Dense(among + torch.diag_embed(penalty / weights), validate)
     origin: Tensor | float = 0.0
     if intercept:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,12 +26,41 @@ def from_logs(logs: Tensor) -> Tensor:
     return (logs.clamp_min(LEAST_LOG) if shared else logs.clamp_min_(LEAST_LOG)).exp_()
 
 
+def mean_of(terms: list[Tensor]) -> Tensor:
+    return terms[0] if len(terms) == 1 else sum(terms[1:], terms[0]) / len(terms)
+
+
+def kernel_matrix(query: Tensor, points: Tensor, bandwidth: Tensor, kernel: Kernel, **options: Any) -> Tensor:
+    """The float64 K (..., m, n), differentiable. The `options` are those of `LogKernel`."""
+    pairs = zip(kernel.split(query), kernel.split(points), strict=True)
+    return mean_of(
+        [
+            from_logs(LogKernel(part, bandwidth, term, **options).in_tiles(rows))
+            for (term, rows), (_, part) in pairs
+        ]
+    )
+
+
 def kernel_sum(query: Tensor, support: Support, bandwidth: Tensor, kernel: Kernel) -> Tensor:
     """Σ_j K(query_i, point_j) value_j as (..., m, C), differentiable, in linear memory."""
+    if kernel.terms:
+
+        def split() -> list[Support]:
+            options: dict[str, Any] = {
+                "loop": support.loop,
+                "cached": support.cache is not None,
+                "ranks": support.ranks,
+            }
+            return [
+                Support(part.contiguous(), support.values, **options)
+                for _, part in kernel.split(support.points)
+            ]
+
+        pairs = zip(kernel.split(query), support.derived("terms", split, kernel), strict=True)
+        return mean_of([kernel_sum(rows.contiguous(), part, bandwidth, term) for (term, rows), part in pairs])
     small = query.numel() // query.shape[-1] * support.points.numel() <= TILE_ELEMENTS["cpu"]
     if small and support.loop is None and support.ranks.size == 1 and query.is_cpu and query.numel():
-        logs = LogKernel(support.points, bandwidth, kernel).in_tiles(query)
-        return from_logs(logs).to(query.dtype) @ support.values
+        return kernel_matrix(query, support.points, bandwidth, kernel).to(query.dtype) @ support.values
     mean, log_mass = support.average(query, bandwidth, kernel)
     return mean * log_mass.exp().to(mean.dtype)[..., None]
 
@@ -72,15 +101,20 @@ class KernelOperator:
 
     def block(self, query: Tensor, points: Tensor) -> Tensor:
         """K (m, k) between `query` (m, D) and `points` (k, D), differentiable."""
-        return from_logs(LogKernel(points, self.bandwidth, self.kernel).in_tiles(query))
+        return kernel_matrix(query, points, self.bandwidth, self.kernel)
 
     @torch.no_grad()
     def fill(self, out: Tensor, query: Tensor, points: Tensor) -> Tensor:
         """`block` without a graph, written to `out` a tile at a time, which spares the large temporaries."""
-        log_kernel = LogKernel(points, self.bandwidth, self.kernel)
-        for rows in row_slices(len(query), 2 * log_kernel.elements_per_query, query.device):
-            torch.exp(log_kernel(query[rows]).clamp_min_(LEAST_LOG), out=out[rows])
-        return out
+        terms = [LogKernel(part, self.bandwidth, term) for term, part in self.kernel.split(points)]
+        for rows in row_slices(len(query), 2 * terms[0].elements_per_query, query.device):
+            first, *others = (
+                term(part) for term, (_, part) in zip(terms, self.kernel.split(query[rows]), strict=True)
+            )
+            tile = torch.exp(first.clamp_min_(LEAST_LOG), out=out[rows])
+            for logs in others:
+                tile.add_(from_logs(logs))
+        return out if len(terms) == 1 else out.div_(len(terms))
 
     def evaluate(self, query: Tensor, centres: Tensor, alpha: Tensor) -> Tensor:
         """`block(query, centres) @ alpha` for a batch (..., k, C), differentiable, in linear memory."""

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchkreg.core.kernels import Kernel
 from torchkreg.core.ranks import ONE_PROCESS
 from torchkreg.core.statistics import column_means
 from torchkreg.solvers.implicit import Inverse, implicit
@@ -71,9 +72,9 @@ class Problem:
         operator = replace(self.operator, points=points, ranks=ONE_PROCESS)
         return replace(self, operator=operator, values=values, weights=weights, groups=groups)
 
-    def at(self, bandwidth: float) -> Self:
+    def at(self, bandwidth: float, kernel: Kernel) -> Self:
         value = self.operator.bandwidth.new_full((), bandwidth)
-        return replace(self, operator=replace(self.operator, bandwidth=value))
+        return replace(self, operator=replace(self.operator, bandwidth=value, kernel=kernel))
 
 
 def bordered(

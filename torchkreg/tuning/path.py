@@ -40,11 +40,10 @@ class PenaltyPath:
     exact: bool
 
 
-def errors_of(embedded: Embedded, rows: Tensor | None = None, scored: Tensor | None = None) -> Errors:
-    """For the problem of some `rows` of `embedded`, or all. Rows not `scored` (n,) count as right."""
+def errors_of(embedded: Embedded, scored: Tensor | None = None) -> Errors:
+    """For the problem of `embedded`. Rows not `scored` (n,) count as right."""
 
     def errors(values: Tensor, places: Tensor) -> Tensor:
-        places = places if rows is None else rows[places]
         squared = embedded.errors(embedded.targets_of(values, warn=False), places)
         return squared if scored is None else squared * scored[places]
 

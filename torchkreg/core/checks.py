@@ -1,7 +1,7 @@
 """Turn users' data into tensors, and refuse what is wrong with a message that names the cause."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,9 +60,14 @@ def by_name(data: Any, columns: list[str] | None, name: str) -> Any:
     if labels is None or [str(label) for label in labels] == columns:
         return data
     known = {str(label): label for label in labels}
+    return data[pick(known, columns, name)]
+
+
+def pick(known: Mapping[str, Any], columns: list[str], name: str) -> list[Any]:
+    """What is `known` of each of the `columns`."""
     if missing := [column for column in columns if column not in known]:
         raise ValueError(f"{name} lacks the columns {missing}, which the model was fitted on")
-    return data[[known[column] for column in columns]]
+    return [known[column] for column in columns]
 
 
 def first_row(wrong: Tensor, leading: int, places: Tensor | None = None) -> str:

@@ -5,6 +5,7 @@ from torchkreg.embeddings.catalogue import describe, rebuild
 from torchkreg.embeddings.learnable import LowRank, Scale
 from torchkreg.embeddings.matrices import Cholesky, LogEuclidean, Rotations, Shapes, Subspaces
 from torchkreg.embeddings.product import Product
+from torchkreg.embeddings.table import Table
 from torchkreg.embeddings.vectors import (
     Angles,
     Axes,
@@ -33,6 +34,7 @@ __all__ = [
     "Scale",
     "Shapes",
     "Subspaces",
+    "Table",
     "describe",
     "rebuild",
 ]

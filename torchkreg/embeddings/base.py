@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,25 @@ class Embedding(nn.Module):
 
     input_ndim: int | None = 1
     intrinsic_dimension: int | None = None
+
+
+class TableReader(Embedding):
+    """An embedding that encodes raw data itself, and takes NaN for a missing cell.
+
+    Where it is a layer's embedding, or heads one, the layer stores its inputs as `encode` gives them.
+    """
+
+    @property
+    def is_learned(self) -> bool:
+        raise NotImplementedError
+
+    def learn(self, data: Any, weights: Any = None) -> None:
+        """Learn the columns of `data`, unless they are those that it knows. Rows of weight 0 do not count."""
+        raise NotImplementedError
+
+    def encode(self, data: Any, name: str = "the input", weights: Any = None) -> Tensor:
+        """`data` as the tensor (..., columns) that `forward` takes. Encoding that again changes nothing."""
+        raise NotImplementedError
 
 
 class InvalidInputError(ValueError):
@@ -88,25 +108,34 @@ def points_of(
     return points
 
 
-def _foreign(embedding: nn.Module) -> list[nn.Module]:
-    return [m for m in embedding.modules() if not isinstance(m, Embedding | nn.Sequential | nn.ModuleList)]
+def _is_foreign(module: nn.Module) -> bool:
+    return not isinstance(module, Embedding | nn.Sequential | nn.ModuleList)
+
+
+def head(embedding: nn.Module | None) -> nn.Module | None:
+    """The module that meets the inputs: the first of a `Sequential`."""
+    while isinstance(embedding, nn.Sequential) and len(embedding):
+        embedding = embedding[0]
+    return embedding
 
 
 def declared(embedding: nn.Module | None, attribute: str) -> int | None:
     """`input_ndim` or `intrinsic_dimension`, which a `Sequential` takes from its first module."""
-    while isinstance(embedding, nn.Sequential) and len(embedding):
-        embedding = embedding[0]
-    return getattr(embedding, attribute, None)
+    return getattr(head(embedding), attribute, None)
 
 
 def is_repeatable(embedding: nn.Module | None) -> bool:
-    """Whether no module is in a training mode that could make calls differ or leave a trace."""
-    return embedding is None or not any(module.training for module in _foreign(embedding))
+    """Whether no call could differ or leave a trace, as in training mode or before a table is learned."""
+    return embedding is None or not any(
+        not module.is_learned if isinstance(module, TableReader) else module.training and _is_foreign(module)
+        for module in embedding.modules()
+    )
 
 
 def input_dtype(embedding: nn.Module | None, inputs: Tensor) -> torch.dtype:
     """The dtype in which `embedding` takes `inputs`: torch's own layers insist on that of their weights."""
-    for module in [] if embedding is None or isinstance(embedding, Embedding) else _foreign(embedding):
+    modules = [] if embedding is None or isinstance(embedding, Embedding) else embedding.modules()
+    for module in filter(_is_foreign, modules):
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             return inputs.dtype
         for parameter in module.parameters(recurse=False):

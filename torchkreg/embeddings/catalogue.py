@@ -10,6 +10,7 @@ from torchkreg.embeddings.checked import CheckedEmbedding
 from torchkreg.embeddings.learnable import LowRank, Scale
 from torchkreg.embeddings.matrices import Cholesky, LogEuclidean, Rotations, Shapes, Subspaces
 from torchkreg.embeddings.product import Product
+from torchkreg.embeddings.table import Table
 from torchkreg.embeddings.vectors import (
     Angles,
     Axes,
@@ -22,7 +23,7 @@ from torchkreg.embeddings.vectors import (
 
 _OURS = (
     *(Angles, Axes, Compositions, Directions, Hyperbolic, LonLat, Quaternions),
-    *(Cholesky, LogEuclidean, Rotations, Shapes, Subspaces, LowRank, Scale, Product),
+    *(Cholesky, LogEuclidean, Rotations, Shapes, Subspaces, LowRank, Scale, Product, Table),
 )
 _POOLS = "MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool"
 # Each of these keeps its constructor's arguments as attributes of the same names.
@@ -57,6 +58,8 @@ def describe(embedding: nn.Module) -> dict[str, Any]:
     name = _NAMES[type(embedding)]
     if isinstance(embedding, Product):
         return {"type": name, "parts": [describe(p) for p in embedding.parts], "columns": embedding.columns}
+    if isinstance(embedding, Table):
+        return {"type": name, "parts": [*map(describe, embedding.columns.manifolds)], **embedding.arguments()}
     if isinstance(embedding, nn.Sequential):
         return {"type": name, "parts": [describe(p) for p in embedding], "names": list(_children(embedding))}
     return {"type": name, **arguments_of(embedding)}
@@ -69,7 +72,7 @@ def _children(module: nn.Module) -> list[str]:
 
 def arguments_of(module: nn.Module) -> dict[str, Any]:
     """The constructor's arguments, as far as our modules and torch's keep them. A user's tell nothing."""
-    if isinstance(module, CheckedEmbedding | Product):
+    if isinstance(module, CheckedEmbedding | Product | Table):
         return module.arguments()
     if not type(module).__module__.startswith("torch.nn.modules."):
         return {}
@@ -95,6 +98,9 @@ def rebuild(description: dict[str, Any]) -> nn.Module:
     try:
         if cls is Product:
             return Product(*zip(map(rebuild, arguments["parts"]), arguments["columns"], strict=True))
+        if cls is Table:
+            keys = (tuple(key) if isinstance(key, list) else key for key in arguments.pop("columns", ()))
+            return Table(dict(zip(keys, map(rebuild, arguments.pop("parts", ())), strict=True)), **arguments)
         if cls is nn.Sequential:
             parts = [rebuild(part) for part in arguments["parts"]]
             names = arguments.get("names", map(str, range(len(parts))))

@@ -111,16 +111,17 @@ class KernelLayer(SupportModule):
         validate = self.validate and is_concrete()
         if x is None and y is None and sample_weight is None and groups is None:
             embedded = self.embedded()
-            query = intake.as_query(query, embedded.data.inputs, 1, self.columns)
+            query = intake.as_query(query, embedded.data.inputs, 1, self.columns, self.embedding)
             return self._evaluate(embedded, query, query_groups, validate, stored=True)
         if x is None or y is None or (query_groups is None) != (groups is None):
             raise ValueError("a passed support needs both x and y, and its groups need query_groups")
+        intake.learn_columns(self.embedding, x, sample_weight, again=False)
         data = self._as_passed(x, y, sample_weight, batch_dims, validate)
         if groups is not None:
             data.groups = checks.as_ids(
                 groups, "groups", data.inputs.shape[: data.leading], data.inputs.device
             )
-        query = intake.as_query(query, data.inputs, data.leading, checks.column_names(x))
+        query = intake.as_query(query, data.inputs, data.leading, checks.column_names(x), self.embedding)
         return self.against(data, query, query_groups, validate)
 
     def predict(self, query: Any) -> Any:
@@ -218,6 +219,7 @@ class KernelLayer(SupportModule):
 
     def take_in(self, x: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         """Check and store the arguments of `fit`."""
+        intake.learn_columns(self.embedding, x, sample_weight, again=True)
         data = self._as_data(x, y, sample_weight, 0, True)
         if groups is not None:
             # Each rank would number other labels in its own way.
@@ -261,14 +263,14 @@ class KernelLayer(SupportModule):
         with torch.no_grad(), evaluating(self.embedding):
             embedded, validate = self.embedded(), self.validate and is_concrete()
             inputs, support = embedded.data.inputs, embedded.support
-            query = intake.as_query(query, inputs, 1, self.columns)
+            query = intake.as_query(query, inputs, 1, self.columns, self.embedding)
             shape = query.shape[: query.ndim - inputs.ndim + 1]
             step = max(1, CHUNK_ELEMENTS // (8 + support.points.shape[-1] + support.values.shape[-1]))
             # Ranks with different numbers of chunks would wait for each other for ever.
             if shape.numel() <= step or self.ranks.size > 1:
                 return self._evaluate(embedded, query, None, validate, stored=True)
             if validate:
-                checks.require_finite(query, "query", len(shape))
+                intake.require_finite(query, self.embedding, "query", len(shape))
             chunks = progress("predicting", query.flatten(0, len(shape) - 1).split(step))
             parts = [self._evaluate(embedded, chunk, None, validate, stored=True) for chunk in chunks]
             return torch.cat(parts).unflatten(0, shape)
@@ -278,8 +280,10 @@ class KernelLayer(SupportModule):
         if not (isinstance(validation, tuple | list) and len(validation) == 2):
             raise TypeError("validation must be a pair (x, y) of held-out inputs and targets")
         stored = self.distinct()
-        x = intake.as_query(validation[0], stored.inputs, 1, self.columns)
-        data = intake.as_data(x, self.encode(validation[1]), None, self.output, self.device)
+        x = intake.as_query(validation[0], stored.inputs, 1, self.columns, self.embedding)
+        data = intake.as_data(
+            x, self.encode(validation[1]), None, self.output, self.device, embedding=self.embedding
+        )
         return intake.unseen(data, stored)
 
     def encode(self, y: Any) -> Any:
@@ -289,7 +293,6 @@ class KernelLayer(SupportModule):
     # ---- Estimating
 
     def _as_data(self, x: Any, y: Any, weights: Any, batch_dims: int | None, validate: bool) -> Data:
-        input_ndim = declared(self.embedding, "input_ndim")
         return intake.as_data(
             x,
             y,
@@ -297,7 +300,7 @@ class KernelLayer(SupportModule):
             self.output,
             self.device,
             batch_dims=batch_dims,
-            input_ndim=input_ndim,
+            embedding=self.embedding,
             validate=validate,
         )
 
@@ -310,7 +313,7 @@ class KernelLayer(SupportModule):
         data = embedded.data
         query, leading = checks.cast(query, data.inputs.device), query.ndim - data.inputs.ndim + data.leading
         if validate:
-            checks.require_finite(query, "query", leading)
+            intake.require_finite(query, self.embedding, "query", leading)
         groups = (
             None
             if query_groups is None

@@ -4,11 +4,36 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchkreg.core import checks
 from torchkreg.core.data import Copies, Data, stand_ins
+from torchkreg.embeddings.base import TableReader, declared, head
 from torchkreg.manifolds.output import OutputSpace
+
+
+def reader_of(embedding: nn.Module | None) -> TableReader | None:
+    """The module that encodes raw inputs for `embedding`, if it has one."""
+    return first if isinstance(first := head(embedding), TableReader) else None
+
+
+def learn_columns(embedding: nn.Module | None, x: Any, weights: Any, again: bool) -> None:
+    """Show a support's inputs to a reader that has seen none, or to any reader if it may learn `again`."""
+    if (reader := reader_of(embedding)) is not None and (again or not reader.is_learned):
+        reader.learn(x, weights)
+
+
+def faults(inputs: Tensor, embedding: nn.Module | None) -> Tensor:
+    """Where `inputs` are not finite, other than in the missing cells that a reader accepts."""
+    return ~inputs.isfinite() if reader_of(embedding) is None else inputs.isinf()
+
+
+def require_finite(inputs: Tensor, embedding: nn.Module | None, name: str, leading: int) -> None:
+    if reader_of(embedding) is None:
+        checks.require_finite(inputs, name, leading)
+    elif (wrong := faults(inputs, embedding)).any():
+        place = f"column {int(wrong.nonzero()[0, -1])}, {checks.first_row(wrong, leading)}"
+        raise ValueError(f"{name} has an infinite value in {place}")
 
 
 def as_data(
@@ -19,19 +44,21 @@ def as_data(
     device: torch.device,
     *,
     batch_dims: int | None = 0,
-    input_ndim: int | None = None,
+    embedding: nn.Module | None = None,
     validate: bool = True,
 ) -> Data:
     """Checked inputs, targets and weights, on the device of `x` unless that is the CPU, and else on `device`.
 
     Targets are moved exactly onto the `output`. Nothing is asked of what a row of weight 0 holds.
     """
-    x, y = checks.as_tensor(x, "x"), checks.as_tensor(y, "y")
+    reader = reader_of(embedding)
+    x = checks.as_tensor(x, "x") if reader is None else reader.encode(x, "x", weights)
+    y = checks.as_tensor(y, "y")
     checks.require_rows(x, "x")
     checks.require_rows(y, "y")
     x = checks.cast(x, device) if x.is_cpu else x
     if batch_dims is None:
-        leading = 1 if x.ndim <= 2 else _leading(x, y, input_ndim, output)
+        leading = 1 if x.ndim <= 2 else _leading(x, y, declared(embedding, "input_ndim"), output)
     else:
         leading = 1 + checks.count(batch_dims, "batch_dims", 0)
     x, y = x.unsqueeze(-1) if x.ndim == leading else x, checks.cast(y, x.device)
@@ -39,10 +66,10 @@ def as_data(
         raise ValueError(f"x and y must have the same rows; got shapes {tuple(x.shape)} and {tuple(y.shape)}")
     weights = checks.as_weights(weights, x.shape[:leading], validate, x.device)
     data = Data(x, y, weights, None, leading)
-    return checked(data, output) if validate else data
+    return checked(data, output, embedding) if validate else data
 
 
-def checked(data: Data, output: OutputSpace | None) -> Data:
+def checked(data: Data, output: OutputSpace | None, embedding: nn.Module | None) -> Data:
     """`data`, whose rows of positive weight are finite, with their targets exactly on the `output`."""
     absent = None if data.weights is None or data.weights.all() else data.weights == 0
 
@@ -53,7 +80,7 @@ def checked(data: Data, output: OutputSpace | None) -> Data:
             else torch.where(absent[(..., *[None] * (rows.ndim - data.leading))], others, rows)
         )
 
-    checks.require_finite(unless_absent(data.inputs, 0), "x", data.leading)
+    require_finite(unless_absent(data.inputs, 0), embedding, "x", data.leading)
     checks.require_finite(unless_absent(data.targets, 0), "y", data.leading)
     if output is None:
         return data
@@ -83,9 +110,15 @@ def _leading(x: Tensor, y: Tensor, input_ndim: int | None, output: OutputSpace |
     return next((k for k in reversed(shared[-2:]) if x.ndim - k in (1, 3)), shared[-1])
 
 
-def as_query(query: Any, inputs: Tensor, leading: int, columns: list[str] | None) -> Tensor:
+def as_query(
+    query: Any, inputs: Tensor, leading: int, columns: list[str] | None, embedding: nn.Module | None
+) -> Tensor:
     """`query` as (..., *input shape), for a support of `inputs` with `leading` batches and rows."""
-    tensor, shape = checks.as_tensor(checks.by_name(query, columns, "query"), "query"), inputs.shape[leading:]
+    shape, reader = inputs.shape[leading:], reader_of(embedding)
+    if reader is None or not reader.is_learned:
+        tensor = checks.as_tensor(checks.by_name(query, columns, "query"), "query")
+    else:
+        tensor = reader.encode(query, "query")
     if inputs.is_floating_point() and (
         isinstance(query, list | tuple | float) or not tensor.is_floating_point()
     ):

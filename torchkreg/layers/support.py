@@ -64,7 +64,7 @@ class SupportModule(StoredModule):
         if name == "output" and value is not None:
             value = (value if isinstance(value, OutputSpace) else OutputSpace(value)).to(self.device)
             if self.is_fitted:
-                self.support_targets = intake.checked(self.stored, value).targets
+                self.support_targets = intake.checked(self.stored, value, self.embedding).targets
         return checks.one_of(value, name, (None, *LOOPS)) if name == "loop" else value
 
     # ---- The rows
@@ -141,15 +141,15 @@ class SupportModule(StoredModule):
     def query_points(self, query: Any) -> tuple[Tensor, torch.Size]:
         """The points (m, D) of `query` (..., *input shape) as `predict` sees them, and its leading shape."""
         inputs = self.stored.inputs
-        query = intake.as_query(query, inputs, 1, self.columns).to(self.device)
+        query = intake.as_query(query, inputs, 1, self.columns, self.embedding).to(self.device)
         shape = query.shape[: query.ndim - inputs.ndim + 1]
-        checks.require_finite(query, "query", len(shape))
+        intake.require_finite(query, self.embedding, "query", len(shape))
         with torch.no_grad(), evaluating(self.embedding):
             return self.embed(query.reshape(shape.numel(), *inputs.shape[1:])), shape
 
     def valid_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Those rows (k,) of `inputs` (m, ...) that can be embedded, and their points (k, D)."""
-        rows = inputs.flatten(1).isfinite().all(1).nonzero()[:, 0]
+        rows = (~intake.faults(inputs, self.embedding)).flatten(1).all(1).nonzero()[:, 0]
         with marking_invalid():
             points = points_of(self.embedding, inputs[rows], 1, "x", validate=False)
         valid = points.isfinite().all(1)

@@ -1,5 +1,6 @@
 """The learnable embedding of a table."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,13 @@ from torchkreg.core import checks
 from torchkreg.core.tracing import without_autocast
 from torchkreg.embeddings.base import TableReader
 from torchkreg.embeddings.columns import Columns
+from torchkreg.embeddings.warp import Warp
+
+MIXED_WIDTH = 64  # The linear map's parameters grow as the square of the width, and would outnumber the rows.
+HEAD_UNIT, MIXING_UNIT = (
+    0.5,
+    0.27,
+)  # What a parameter of 1 does. Small units make these the less likely moves.
 
 
 class Table(TableReader):
@@ -21,25 +29,27 @@ class Table(TableReader):
         manifolds: An embedding for each of some columns, or tuples of columns, by name or index, such as
             `{("lon", "lat"): LonLat(), "hour": Angles(period=24)}`.
         categories: Columns of numbers to treat as categories.
+        heads: How many copies of the columns it gives, each with scales of its own, for a sum of kernels.
 
     Attributes:
         columns: The schema.
+        warp: The monotone map of each number.
         log_scale: One for each number, and then one for each group of features.
+        head_scale: How each head's (heads, scales + 1) depart from them. The last is for the whole head.
+        mixing: A linear map (width, width) that is added to the first head, unless that is over 64 wide.
 
     Example:
         >>> Table()({"size": [1.0, None, 4.0, 2.0], "colour": ["red", "blue", "red", "blue"]}).shape
         torch.Size([4, 4])
     """
 
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, manifolds: Mapping[Any, nn.Module] | None = None, categories: Any = ()) -> None:
+    def __init__(
+        self, manifolds: Mapping[Any, nn.Module] | None = None, categories: Any = (), heads: int = 1
+    ) -> None:
         super().__init__()
         self.columns = Columns(manifolds, categories)
-        self.log_scale = nn.Parameter(torch.empty(0))
-        self.register_buffer("centre", torch.empty(0, dtype=torch.float64))
-        self.register_buffer("spread", torch.empty(0, dtype=torch.float64))
+        self.heads, self.warp = checks.count(heads, "heads"), Warp()
+        self.log_scale, self.head_scale, self.mixing = (nn.Parameter(torch.empty(0)) for _ in range(3))
 
     # ---- What the layers ask
 
@@ -57,13 +67,17 @@ class Table(TableReader):
             weights = x.new_ones(len(x)) if weights is None else checks.as_tensor(weights, "sample_weight")
             weights = weights.flatten().to(x)
             self._resize()
-            self._start(x[weights > 0], weights[weights > 0] / weights.sum())
+            self.warp.measure(self.columns(x[weights > 0])[0], weights[weights > 0] / weights.sum())
 
     def encode(self, data: Any, name: str = "the input", weights: Any = None) -> Tensor:
         return self.columns.encode(data, name, weights)
 
     def arguments(self) -> dict[str, Any]:
-        return {"columns": self.columns.manifold_keys, "categories": self.columns.categories}
+        return {
+            "columns": self.columns.manifold_keys,
+            "categories": self.columns.categories,
+            "heads": self.heads,
+        }
 
     def forward(self, x: Any) -> Tensor:
         """Points (..., D) from a data frame, a dict of columns or an array, or from `encode`d rows."""
@@ -83,18 +97,21 @@ class Table(TableReader):
 
     def _resize(self) -> None:
         """Size the parameters for the schema. They stay the ones that an optimiser may hold."""
-        numbers, groups = len(self.columns.number_columns), len(self.columns.groups)
+        numbers = len(self.columns.number_columns)
+        scales, width = numbers + len(self.columns.groups), numbers + len(self.columns.feature_groups)
+        shapes = (scales,), (self.heads, scales + 1), (width * (width <= MIXED_WIDTH),) * 2
         with torch.inference_mode(False):
-            self.log_scale.data, self.log_scale.grad = self.log_scale.new_zeros(numbers + groups), None
-            self.centre, self.spread = self.centre.new_zeros(numbers), self.spread.new_ones(numbers)
-
-    def _start(self, x: Tensor, shares: Tensor) -> None:
-        """Standardise the numbers of the encoded training rows (n, columns), whose `shares` (n,) sum to 1."""
-        numbers = self.columns(x)[0]
-        self.centre = shares @ numbers
-        self.spread = (shares @ (numbers - self.centre).square()).sqrt()
+            self.warp.resize(numbers)
+            for parameter, shape in zip(self.parameters(recurse=False), shapes, strict=True):
+                parameter.data, parameter.grad = parameter.new_zeros(shape), None
 
     def _map(self, numbers: Tensor, features: Tensor) -> Tensor:
-        scale, count = self.log_scale.to(numbers.dtype).exp(), numbers.shape[-1]
-        numbers = (numbers - self.centre.to(numbers.dtype)) / self.spread.to(numbers.dtype)
-        return torch.cat([numbers * scale[:count], features * scale[count:][self.columns.feature_groups]], -1)
+        count, columns = numbers.shape[-1], torch.cat([self.warp(numbers), features], -1)
+        logs = self.log_scale + HEAD_UNIT * self.head_scale[:, :-1] + self.head_scale[:, -1:]
+        logs = torch.cat([logs[:, :count], logs[:, count:][:, self.columns.feature_groups]], 1)
+        # The later heads start wider, so that the heads do not all learn the same.
+        first, *others = (columns * (row / 2**k) for k, row in enumerate(logs.to(columns.dtype).exp()))
+        if len(self.mixing):
+            size = MIXING_UNIT / math.sqrt(len(self.mixing)) * self.head_scale[0, -1].exp()
+            first = first + columns @ (size * self.mixing).to(columns.dtype)
+        return torch.cat([first, *others], -1)

@@ -1,7 +1,8 @@
 """The public function: chooses the rows and the optimiser, and keeps the result only if it is better."""
 
+import math
 from contextlib import nullcontext
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import geoopt
 import torch
@@ -12,13 +13,16 @@ from torchkreg.core.modules import Snapshot, evaluating, tensors_of, trainable
 from torchkreg.core.statistics import mean_and_error
 from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.layers.hyperparameters import Choice
+from torchkreg.layers.ridge import KernelRidge
 from torchkreg.layers.saving import all_or_nothing
 from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.learning import optimisers
+from torchkreg.learning.by_likelihood import maximise_likelihood
 from torchkreg.learning.parameters import (
     Coordinates,
     is_resizable,
     last_low_rank,
+    logarithmic,
     resize,
     standardise,
     uneven_columns,
@@ -35,29 +39,19 @@ BAGGED_PARAMETERS = 8
 SMOOTH_ROWS = 400
 SCORED_ROWS = 2**13
 HELD_OUT_ROWS = 2**11
-
-
-class _Sizes(NamedTuple):
-    """The most rows in a search, in the one that refines it, and in a batch."""
-
-    first: int
-    last: int
-    batch: int
-
-
-# A ridge's loss costs the cube of its rows, and a smoother's at most the square.
-SMOOTHER, RIDGE = _Sizes(6000, 2**16, 2**10), _Sizes(1200, 1200, 2**9)
+FIRST_ROWS, LAST_ROWS = 6000, 2**16  # The most in a smoother's search, and in the one that refines it.
+SMOOTHER_BATCH, RIDGE_BATCH = 2**10, 2**9  # A ridge's loss costs the cube of its rows.
 
 
 def learn_embedding(
     model: Layer, *, steps: int = 1000, batch_size: int | None = None, learning_rate: float = 0.03
 ) -> Layer:
-    """Train the embedding of a fitted `model` on the leave-one-out loss, in place. Returns the model.
+    """Train the embedding of a fitted `model`, in place. Returns the model.
 
-    The bandwidth and the penalty are trained with it, unless they were given. A few parameters, with
-    plenty of rows for each, take quasi-Newton steps until the gradient is lost in sampling noise. More take
-    Adam steps on batches, until rows that are held out stop improving. If it fails or finds nothing
-    better, the model is left as it was.
+    The bandwidth and the penalty are trained with it, unless they were given. Scales, tables and other
+    embeddings with plenty of rows for each parameter take quasi-Newton steps: up a ridge's marginal
+    likelihood, or down a smoother's leave-one-out loss. The rest take Adam steps on the leave-one-out loss of
+    batches, until rows that are held out stop improving. If it fails, the model is left as it was.
 
     Args:
         model: A fitted `ExtrinsicSmoother`, `KernelRidge` or `KernelRidgeDiscriminant`.
@@ -77,16 +71,20 @@ def learn_embedding(
     checks.size(batch_size, "batch_size", 2)
     checks.positive_number(learning_rate, "learning_rate")
     with torch.inference_mode(False), torch.enable_grad(), all_or_nothing(model):
-        given = model.given()
+        given, before = model.given(), Snapshot(tensors_of(embedding))
         # A given bandwidth far off the points' own scale would leave no gradient to follow. So where a last
         # linear map can be rescaled to match it in the end, it is tuned for a while.
         aim = given.pop("bandwidth", None) if is_resizable(embedding) else None
-        whole = Trainee(model, model.distinct(), given, model.logs())
-        start, before = None if aim is None else whole.tune(), Snapshot(tensors_of(embedding))
-        if (choice := _learn(whole, embedding, steps, batch_size, learning_rate)) is None:
-            before.restore()
-        if start is not None and aim is not None:
-            resize(embedding, aim - (choice or start).logs["bandwidth"])
+        if isinstance(model, KernelRidge) and _suits_likelihood(embedding, len(model.distinct())):
+            choice = _by_likelihood(model, embedding, given, steps)
+        else:
+            whole = Trainee(model, model.distinct(), given, model.logs())
+            start = None if aim is None else whole.tune()
+            if (choice := _learn(whole, embedding, steps, batch_size, learning_rate)) is None:
+                before.restore()
+                choice = start
+        if choice is not None and aim is not None:
+            resize(embedding, aim - choice.logs["bandwidth"])
             model.retune()
         elif choice is not None:
             model.adopt(choice)
@@ -106,24 +104,48 @@ def _checked(model: KernelLayer) -> nn.Module:
     return model.embedding
 
 
+def _suits_likelihood(embedding: nn.Module, rows: int) -> bool:
+    """Whether the parameters that have no natural prior are too few to fit the noise."""
+    known = set(logarithmic(embedding))
+    return _is_few(
+        [parameter for parameter in trainable(embedding) if parameter not in known], rows, math.inf
+    )
+
+
+def _by_likelihood(model: KernelRidge, embedding: nn.Module, given: dict[str, float], steps: int) -> Choice:
+    data, low_rank = model.distinct(), last_low_rank(embedding)
+    rows = Rows(data)
+    factors = uneven_columns(embedding, data.inputs[rows.draw(rows.all, FIRST_ROWS)])
+    with nullcontext() if low_rank is None else widened(low_rank, factors):
+        standardise(factors)
+        choice = maximise_likelihood(model, embedding, given, factors, steps)
+    if low_rank is not None:
+        choice = maximise_likelihood(model, embedding, given, factors, steps)
+    if len(model.kernels(given)) == 1 and data.groups is None and not any(model.rules.values()):
+        return choice
+    with torch.no_grad(), evaluating(embedding):  # The likelihood has not settled what is left to choose.
+        return model.choose(model.embed_data(data, data.groups, True), given)
+
+
 def _learn(
     whole: Trainee, embedding: nn.Module, steps: int, batch_size: int | None, rate: float
 ) -> Choice | None:
     """The hyperparameters that suit the trained embedding on the `whole` data, or None if it is no better."""
     model, data = whole.model, whole.data
     rows, low_rank = Rows(data), last_low_rank(embedding)
-    sizes = SMOOTHER if isinstance(model, ExtrinsicSmoother) else RIDGE
-    if few := _is_few(trainable(embedding), len(data)):
-        training, judged, most = rows.all, rows.draw(rows.all, SCORED_ROWS), sizes.first
+    smooths = isinstance(model, ExtrinsicSmoother)
+    if few := smooths and _is_few(trainable(embedding), len(data), FEW_PARAMETERS):
+        training, judged, most = rows.all, rows.draw(rows.all, SCORED_ROWS), FIRST_ROWS
     else:
-        (training, judged), most = rows.split(HELD_OUT_ROWS), batch_size or sizes.batch
+        training, judged = rows.split(HELD_OUT_ROWS)
+        most = batch_size or (SMOOTHER_BATCH if smooths else RIDGE_BATCH)
     trainee = Trainee(model, data[rows.draw(training, most)], whole.given, whole.logs)
     factors, sees_all = uneven_columns(embedding, trainee.data.inputs), len(trainee.data) == len(data)
 
     if few and sees_all and not (factors or low_rank or model.rules.get("bandwidth") or trainee.is_flat()):
         # This descends the model's own loss from where it stands, so it cannot lose.
         _search(trainee, embedding, factors, steps)
-        return whole.tune() if model.rules.get("penalty") else trainee.choice()
+        return trainee.choice()
 
     def train() -> None:
         trainee.tune_for_descent()
@@ -147,8 +169,8 @@ def _learn(
         train()
     if low_rank is not None:
         train()
-    if few and not sees_all and sizes.last > sizes.first:
-        trainee.data = data[rows.draw(training, sizes.last)]
+    if few and not sees_all:
+        trainee.data = data[rows.draw(training, LAST_ROWS)]
         train()
     choice = whole.tune()
     gain, error = mean_and_error(errors_before - errors())
@@ -168,8 +190,7 @@ def _search(trainee: Trainee, embedding: nn.Module, factors: dict[nn.Module, Ten
 
     with evaluating(embedding):
         optimisers.quasi_newton(coordinates, loss, len(scored), min(steps, 10 * width))
-        rough = isinstance(trainee.model, ExtrinsicSmoother) and _is_rough(min(seen, key=torch.mean))
-        if rough and width <= BAGGED_PARAMETERS:
+        if _is_rough(min(seen, key=torch.mean)) and width <= BAGGED_PARAMETERS:
             optimisers.bag(coordinates, lambda: trainee.errors(scored), seen[0].mean().item())
 
 
@@ -181,7 +202,7 @@ def _is_rough(errors: Tensor) -> bool:
     return bool(errors.sum().square() < min(SMOOTH_ROWS, len(errors) / 6) * errors.square().sum())
 
 
-def _is_few(parameters: list[nn.Parameter], rows: int) -> bool:
+def _is_few(parameters: list[nn.Parameter], rows: int, most: float) -> bool:
     width = sum(parameter.numel() for parameter in parameters)
     flat = not any(isinstance(parameter, geoopt.ManifoldParameter) for parameter in parameters)
-    return flat and width <= min(FEW_PARAMETERS, rows / ROWS_PER_PARAMETER)
+    return flat and width <= min(most, rows / ROWS_PER_PARAMETER)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,60 +9,37 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchkreg.core.data import Data
-from torchkreg.core.errors import ConvergenceError
 from torchkreg.core.modules import Snapshot, evaluating, tensors_of
 from torchkreg.core.progress import progress
 from torchkreg.core.sampling import seeded
-from torchkreg.learning.parameters import Coordinates
+from torchkreg.learning.parameters import REACH, Coordinates
 from torchkreg.learning.trainee import Trainee
+from torchkreg.tuning.descent import FIRST_STEP, descend
 
-FIRST_STEP = 0.5
-REACH = 12  # A scale may change by e^12 either way, which is as good as dropping a column.
 RESAMPLES = 256
 CHECK_EVERY = 5  # steps
 PATIENCE = 12  # Checks without a gain that end the descent. Half as many cut the learning rate.
 GAIN = 2e-3  # The share of the held-out loss that counts as one.
 
 
-class _Done(Exception):
-    pass
-
-
 def quasi_newton(coordinates: Coordinates, loss: Callable[[], Tensor], rows: int, steps: int) -> None:
     """L-BFGS on a deterministic `loss`, which is a mean over `rows`. It ends at the best point it saw."""
-    from scipy.optimize import minimize
-
-    best = here = np.zeros(sum(coordinates.sizes))
-    least, gain, done = math.inf, 0.0, 0
-    # Sampling noise moves the gradient by about 0.5 / sqrt(rows), so to go on would only fit the noise.
-    flat = 0.2 / math.sqrt(rows)
+    here = np.zeros(sum(coordinates.sizes))
 
     def objective(point: NDArray) -> tuple[float, NDArray]:
-        nonlocal here, best, least, gain, done
+        nonlocal here
         bar.update()
         coordinates.move(torch.from_numpy(point - here))
-        here, done = point.copy(), done + 1
-        try:
-            value = loss()
-        except (ConvergenceError, torch.linalg.LinAlgError):
-            if done == 1:
-                raise
-            raise _Done from None  # The step went past what float64 can solve.
-        if value.item() < least:
-            best, least = here, value.item()
-        if least == 0 or done > steps:
-            raise _Done
-        slope = coordinates.gradient(value).double().cpu().numpy()
-        if not np.isfinite(slope).all():
-            raise _Done if done > 1 else _broken_gradient(done)
-        if here is best and np.abs(slope).max() <= flat:
-            raise _Done
-        gain = gain or FIRST_STEP / float(np.linalg.norm(slope))  # The first step is the gradient itself.
-        return gain * math.log(value.item()), gain * slope
+        here, value = point.copy(), loss().log()  # The targets' units then have no say.
+        if value == -math.inf:
+            return -math.inf, np.zeros_like(point)
+        return value.item(), coordinates.gradient(value).double().cpu().numpy()
 
-    bounds, options = [(-REACH, REACH)] * len(here), {"gtol": 0, "ftol": 1e-6, "maxls": 6}
-    with progress("learning the embedding") as bar, suppress(_Done):
-        minimize(objective, here, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    # Sampling noise moves the gradient by about 0.5 / sqrt(rows), so to go on would only fit the noise.
+    with progress("learning the embedding") as bar:
+        best, _ = descend(
+            objective, here, [(-REACH, REACH)] * len(here), steps, flat=0.2 / math.sqrt(rows), gain=1e-5
+        )
     coordinates.move(torch.from_numpy(best - here))
 
 
@@ -97,10 +73,6 @@ def bag(coordinates: Coordinates, errors: Callable[[], Tensor], ceiling: float) 
         coordinates.move(-centre)
 
 
-def _broken_gradient(step: int) -> ValueError:
-    return ValueError(f"the embedding gave the leave-one-out loss a NaN or infinite gradient at step {step}")
-
-
 def adam(
     coordinates: Coordinates,
     trainee: Trainee,
@@ -126,9 +98,7 @@ def adam(
         trainee.data = draw()
         loss = trainee.errors().mean()
         if loss > 0:
-            step.grad = coordinates.gradient(loss)
-            if not step.grad.isfinite().all():
-                raise _broken_gradient(done)
+            step.grad = coordinates.gradient(loss.log())
             optimiser.step()
             coordinates.move(step)
             step.zero_()

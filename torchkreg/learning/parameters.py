@@ -10,13 +10,18 @@ from torch import Tensor, nn
 
 from torchkreg.core.modules import evaluating, trainable
 from torchkreg.core.sampling import seeded
-from torchkreg.embeddings import LowRank, Scale
+from torchkreg.embeddings import LowRank, Scale, Table
 from torchkreg.embeddings.base import points_of
 
 UNEVEN = 3  # Columns whose deviations differ by more than this factor are taken to have different units.
 BANDWIDTH_UNIT = 0.3  # It rescales every column at once, so the loss curves most along it.
+REACH = 12  # A scale may change by e^12 either way, which is as good as dropping a column.
 WIDEST = 64
 LEAST_UNIT = 0.03  # For a tensor that starts at zero, such as a bias.
+
+
+class BrokenGradient(ValueError, ArithmeticError):
+    pass
 
 
 @contextmanager
@@ -108,6 +113,13 @@ def widened(module: LowRank, factors: dict[nn.Module, Tensor]) -> Iterator[None]
         module.weight = narrow
 
 
+def logarithmic(embedding: nn.Module) -> list[Tensor]:
+    """The parameters of each `Scale` and `Table`, for which 1 is a natural step whatever their values."""
+    modules = [module for module in embedding.modules() if isinstance(module, Scale | Table)]
+    modules += [module.warp for module in modules if isinstance(module, Table)]
+    return [parameter for module in modules for parameter in module.parameters(recurse=False)]
+
+
 class Coordinates:
     """An embedding's parameters and some `logs` as one vector. A step of 1 changes any by its own size."""
 
@@ -117,7 +129,7 @@ class Coordinates:
         own = [log for log in logs.values() if log.requires_grad]
         self.parameters = [*trainable(embedding), *own]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        fixed: dict[Tensor, float] = {m.log_scale: 1.0 for m in embedding.modules() if isinstance(m, Scale)}
+        fixed: dict[Tensor, float] = dict.fromkeys(logarithmic(embedding), 1.0)
         fixed |= {p: BANDWIDTH_UNIT if p is logs["bandwidth"] else 1.0 for p in own}
         columns: dict[Tensor, Tensor] = {
             m.weight: factor for m, factor in factors.items() if isinstance(m, LowRank)
@@ -125,10 +137,13 @@ class Coordinates:
         self.units = [fixed.get(p) or _unit(p.detach(), columns.get(p)) for p in self.parameters]
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of log `loss`, which the targets' units do not affect. `.grad` is left alone."""
-        slopes = torch.autograd.grad(loss.log(), self.parameters, materialize_grads=True)
+        """`.grad` is left alone."""
+        slopes = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         pairs = zip(slopes, self.units, strict=True)
-        return torch.cat([(slope.to_dense() * unit).float().flatten() for slope, unit in pairs])
+        gradient = torch.cat([(slope.to_dense() * unit).float().flatten() for slope, unit in pairs])
+        if not gradient.isfinite().all():
+            raise BrokenGradient("the embedding gave the loss a NaN or infinite gradient")
+        return gradient
 
     @torch.no_grad()
     def move(self, step: Tensor) -> None:

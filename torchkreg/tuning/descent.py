@@ -41,7 +41,7 @@ def descend(
         nonlocal best, least, unit
         try:
             loss, slope = objective(point)
-        except (ConvergenceError, torch.linalg.LinAlgError):
+        except (ArithmeticError, ConvergenceError, torch.linalg.LinAlgError):
             if not history:
                 raise
             # The step went past what float64 can solve, so the line search must turn back.

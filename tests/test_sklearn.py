@@ -13,8 +13,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
 import torchkreg as tk
+from tests.tables import sales
 from torchkreg.metrics import GeodesicR2
 from torchkreg.sklearn import (
+    AutoClassifier,
+    AutoRegressor,
     KernelRidgeClassifier,
     KernelRidgeRegressor,
     SmootherClassifier,
@@ -25,14 +28,15 @@ REGRESSORS, CLASSIFIERS = (
     [SmootherRegressor, KernelRidgeRegressor],
     [SmootherClassifier, KernelRidgeClassifier],
 )
+AUTO = [AutoRegressor, AutoClassifier]
 
 
-@parametrize_with_checks([adapter() for adapter in REGRESSORS + CLASSIFIERS])
+@parametrize_with_checks([adapter() for adapter in REGRESSORS + CLASSIFIERS + AUTO])
 def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("adapter", REGRESSORS + CLASSIFIERS)
+@pytest.mark.parametrize("adapter", REGRESSORS + CLASSIFIERS + AUTO)
 def test_column_names_are_checked(adapter):
     check_dataframe_column_names_consistency(adapter.__name__, adapter())
 
@@ -161,3 +165,20 @@ def test_masked_cells_are_refused_unless_their_row_has_no_weight(adapter, cv):
         clean.predict(masked_x)
     fitted = adapter(cv=cv).fit(masked_x, masked_y, weights)
     np.testing.assert_allclose(fitted.predict(x[8:]), clean.predict(x[8:]), atol=0.2 if cv else 1e-12)
+
+
+def test_the_auto_regressor_is_auto_fit_on_a_copy_of_its_embedding():
+    (x, y), (new, truth), table = sales(60), sales(20, seed=1), tk.embeddings.Table()
+    options = {"sample_weight": np.arange(60) % 3, "groups": np.arange(60) // 2}
+    estimator = AutoRegressor(table).fit(x, y, **options)
+    expected = tk.auto_fit(x, y, **options).predict(new)
+    np.testing.assert_allclose(estimator.predict(new), expected)
+    np.testing.assert_allclose(estimator.layer_.predict(new[new.columns[::-1]]), expected)
+    assert estimator.score(new, truth) == pytest.approx(r2_score(truth, expected))
+    assert not table.is_learned
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.to_numpy().tolist()], ids=["frame", "lists"])
+def test_the_auto_classifier_takes_mixed_columns_and_numeric_labels(form):
+    x, y = sales(90)
+    assert cross_val_score(AutoClassifier(), form(x), 7 * (y > 5), cv=2).mean() > 0.8

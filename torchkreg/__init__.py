@@ -7,6 +7,7 @@ from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.learning import learn_embedding
+from torchkreg.learning.auto import auto_fit
 from torchkreg.learning.selection import select_embedding
 from torchkreg.manifolds import frechet_mean
 from torchkreg.tuning.bandwidths import RateRule
@@ -20,6 +21,7 @@ __all__ = [
     "KernelRidge",
     "KernelRidgeDiscriminant",
     "RateRule",
+    "auto_fit",
     "datasets",
     "diagnostics",
     "embeddings",

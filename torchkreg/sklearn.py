@@ -1,7 +1,8 @@
 """scikit-learn estimators around the layers. They take and return NumPy arrays.
 
-Each takes its layer's arguments, and `cv`: None tunes by leave-one-out, while a number of folds or a splitter
-tunes on those folds, at no extra cost in fits. The fitted layer is `layer_`.
+The two `Auto` ones take the arguments of `auto_fit`. The others take their layer's, and `cv`: None tunes by
+leave-one-out, while a number of folds or a splitter tunes on those folds, at no extra cost in fits. The
+fitted layer is `layer_`.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, check_cv
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
 from torch import nn
 
 from torchkreg.core import checks
@@ -30,10 +31,18 @@ from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.layers.intake import as_data
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.layers.smoother import ExtrinsicSmoother
+from torchkreg.learning.auto import auto_fit
 from torchkreg.solvers import Limits
 from torchkreg.tuning.bandwidths import RateRule
 
-__all__ = ["KernelRidgeClassifier", "KernelRidgeRegressor", "SmootherClassifier", "SmootherRegressor"]
+__all__ = [
+    "AutoClassifier",
+    "AutoRegressor",
+    "KernelRidgeClassifier",
+    "KernelRidgeRegressor",
+    "SmootherClassifier",
+    "SmootherRegressor",
+]
 
 # The layers look for NaN themselves, since a row of weight 0 may hold any.
 _ARRAYS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32], "ensure_all_finite": False}
@@ -46,7 +55,7 @@ class _Adapter(BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit on `X` (n, ...) and `y` (n, ...). `groups` (n,) are left out whole, or passed to `cv`."""
         fitted = type(self)(**self.get_params(deep=False))  # Kept apart, so that a failure changes nothing.
-        X, y = self._validate(fitted, checks.unmasked(X), checks.unmasked(y, object), sample_weight)
+        X, y = self._validate(fitted, checks.unmasked(X, object), checks.unmasked(y, object), sample_weight)
         check_consistent_length(X, y, groups)
         weights: Any = checks.as_weights(sample_weight, (len(X),))
         groups = left_out = None if groups is None else checks.as_groups(groups, "groups").numpy()
@@ -55,8 +64,9 @@ class _Adapter(BaseEstimator):
             folds = _folds(check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups), len(X))
             rows, weights = _merged(X, y, weights, folds)
             X, y, left_out, groups = X[rows], y[rows], folds[rows], None if groups is None else groups[rows]
-        layer = self.LAYER(**deepcopy({k: v for k, v in self.get_params(deep=False).items() if k != "cv"}))
-        fitted.layer_ = layer.fit(X, self._targets(fitted, y), sample_weight=weights, groups=left_out)
+        arguments = deepcopy({k: v for k, v in self.get_params(deep=False).items() if k != "cv"})
+        y = self._targets(fitted, y)
+        layer = fitted.layer_ = self._fit_layer(arguments, X, y, sample_weight=weights, groups=left_out)
         if (
             self.cv is not None
         ):  # Folds serve tuning. They are not the independent units that intervals count.
@@ -75,9 +85,15 @@ class _Adapter(BaseEstimator):
     def _targets(fitted: Any, y: np.ndarray) -> np.ndarray:
         return y
 
+    def _fit_layer(self, arguments: dict[str, Any], X: Any, y: np.ndarray, **rows: Any) -> KernelLayer:
+        return self.LAYER(**arguments).fit(X, y, **rows)
+
+    def _query(self, X: Any) -> Any:
+        return validate_data(self, checks.unmasked(X), reset=False, **_ARRAYS)
+
     def _call(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        result = getattr(self.layer_, method)(validate_data(self, checks.unmasked(X), reset=False, **_ARRAYS))
+        result = getattr(self.layer_, method)(self._query(X))
         return result.numpy(force=True) if isinstance(result, torch.Tensor) else result
 
 
@@ -95,8 +111,10 @@ class _Regressor(RegressorMixin, _Adapter):
         """R² on `X` (m, ...) and `y` (m, ...). With an `output`, it is geodesic, about the Fréchet mean."""
         check_is_fitted(self)
         layer: KernelLayer = self.layer_
-        X = validate_data(self, checks.unmasked(X), reset=False, **_ARRAYS)
-        data = as_data(X, y, sample_weight, layer.output, layer.device).without_absent()
+        data = as_data(
+            self._query(X), y, sample_weight, layer.output, layer.device, embedding=layer.embedding
+        )
+        data = data.without_absent()
         predictions, y = layer.predict(data.inputs), data.targets.double()
         if layer.output is None:
             return float(
@@ -236,6 +254,54 @@ class KernelRidgeClassifier(_Classifier):
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest labels (m,) at `X` (m, ...)."""
         return self._call("predict", X).astype(self.classes_.dtype)
+
+
+class _Auto(_Adapter):
+    """Leaves the cells of `X` to the layer, since scikit-learn would refuse text, dates and gaps."""
+
+    cv = None
+
+    @classmethod
+    def _validate(cls, fitted: Any, X: Any, y: Any, weights: Any) -> tuple[Any, np.ndarray]:
+        X = _table(X)
+        y = super()._validate(fitted, np.zeros((len(X), 1)), y, weights)[1]
+        return validate_data(fitted, X, skip_check_array=True, y=y)
+
+    def _fit_layer(self, arguments: dict[str, Any], X: Any, y: np.ndarray, **rows: Any) -> KernelLayer:
+        return auto_fit(X, y, classify=is_classifier(self), **arguments, **rows)
+
+    def _query(self, X: Any) -> Any:
+        return validate_data(self, _table(X), reset=False, skip_check_array=True)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+class AutoRegressor(_Auto, _Regressor):
+    """`auto_fit` as a regressor from `X` (n, columns), with any text, dates and gaps, to `y` (n, ...)."""
+
+    def __init__(
+        self, embedding: nn.Module | Mapping | None = None, *, output: geoopt.Manifold | None = None
+    ) -> None:
+        self.embedding, self.output = embedding, output
+
+
+class AutoClassifier(_Auto, KernelRidgeClassifier):
+    """`auto_fit` as a classifier from `X` (n, columns), with any text, dates and gaps, to `y` (n,)."""
+
+    def __init__(self, embedding: nn.Module | Mapping | None = None) -> None:
+        self.embedding: Any = embedding
+
+
+def _table(X: Any) -> Any:
+    """A data frame as it is, or else a checked array whose cells keep their types."""
+    if hasattr(X, "columns"):
+        return X
+    X = checks.unmasked(X, object)
+    X = np.array(X, object) if isinstance(X, list | tuple) else X
+    return check_array(X, input_name="X", **_ARRAYS | {"dtype": None})
 
 
 def _folds(splits: Any, rows: int) -> np.ndarray:

@@ -29,6 +29,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
     else:
         try:
             array = np.asarray(unmasked(data))
+            if array.dtype.kind == "U":
+                array.astype(float)  # Text is refused anyway, but this error names a stray word.
             array = array.astype(float) if array.dtype == object else array
             tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:

@@ -1,0 +1,75 @@
+"""A fit with nothing set by hand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import geoopt
+import torch
+from torch import nn
+
+from torchkreg.core import checks
+from torchkreg.core.labels import MANY_CLASSES, Labels, as_labels
+from torchkreg.core.modules import trainable
+from torchkreg.embeddings import Table, cells
+from torchkreg.layers.discriminant import KernelRidgeDiscriminant
+from torchkreg.layers.ridge import KernelRidge
+from torchkreg.learning.learn import learn_embedding
+
+
+def auto_fit(
+    x: Any,
+    y: Any,
+    *,
+    embedding: nn.Module | Mapping[Any, nn.Module] | None = None,
+    output: geoopt.Manifold | None = None,
+    classify: bool | None = None,
+    sample_weight: Any = None,
+    groups: Any = None,
+) -> KernelRidge:
+    """A fitted `KernelRidge`, or for labels a `KernelRidgeDiscriminant`, whose embedding is learned too.
+
+    Args:
+        x: A data frame, a dict of columns or an array (n, columns), with any text, dates and missing cells.
+        y: Targets (n,) or (n, ...), or labels (n,).
+        embedding: By default a `Table()`. A dict gives its `manifolds`. A module is trained in place.
+        output: The geoopt manifold that the targets lie on.
+        classify: Whether `y` holds labels. By default text, booleans and categoricals do, and numbers do not.
+        sample_weight: (n,), as for `fit`.
+        groups: (n,), as for `fit`.
+
+    Example:
+        >>> x = {"size": [1, 2, None, 4, 5, 6, 7, 8], "colour": ["red"] * 4 + ["blue"] * 4}
+        >>> model = auto_fit(x, ["no"] * 4 + ["yes"] * 4)
+        >>> model.predict({"size": [7], "colour": ["blue"]}).tolist()
+        ['yes']
+    """
+    if embedding is None or isinstance(embedding, Mapping):
+        embedding = Table(embedding)
+    if checks.one_of(classify, "classify", (None, True, False)) is None:
+        classify = holds_labels(y)
+    if classify and output is not None:
+        raise ValueError("y is taken for labels, which lie on no output manifold: pass classify=False")
+    if classify:
+        _require_classes(as_labels(y, weights=sample_weight))
+    layer = KernelRidgeDiscriminant(embedding) if classify else KernelRidge(embedding, output=output)
+    layer.fit(x, y, sample_weight=sample_weight, groups=groups)
+    return learn_embedding(layer) if trainable(embedding) else layer
+
+
+def _require_classes(labels: Any) -> None:
+    """Ids, or numbers that were read as text, would make a class of nearly every row."""
+    if (count := len(Labels.of(labels))) > max(MANY_CLASSES, len(labels) / 2):
+        raise ValueError(
+            f"the {len(labels)} targets have {count} different labels, too many to be classes. "
+            "If they are measurements, pass them as numbers"
+        )
+
+
+def holds_labels(y: Any) -> bool:
+    """Whether targets are categorical, or mostly text or booleans. One stray word leaves numbers numbers."""
+    if cells.is_numeric(y):
+        return y.dtype == torch.bool
+    columns = map(cells.Cells, cells.split(y, "y", None, None)[0])
+    return any(
+        c.is_categorical or c.are(cells.NUMBER).sum() < (~c.are(cells.MISSING)).sum() / 2 for c in columns
+    )

@@ -16,13 +16,14 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_tasks.cli import saved_options
+from lightning_tasks.cli import auto, saved_options
 from lightning_tasks.cli.units import common_units
 from lightning_tasks.data import KernelDataModule, files
 from lightning_tasks.data.module import Names
 from lightning_tasks.data.predictions import PredictionWriter
 from lightning_tasks.tasks.task import KernelTask
 from torchkreg.core.errors import ConvergenceError
+from torchkreg.embeddings import Table
 
 # With no limit given, training ends with the epoch that reaches either.
 DEFAULT_STEPS, DEFAULT_EPOCHS = 1000, 100
@@ -61,6 +62,7 @@ class KernelCLI(LightningCLI):
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
         parser.set_defaults({"model": {"class_path": "lightning_tasks.SmootherTask"}})
         # Every command takes these, so that all can share one configuration file.
+        parser.add_argument("--auto", action="store_true", help="fit: by auto_fit, on columns of any kind.")
         parser.add_argument("--save", type=str | None, help="fit: where to write the final checkpoint.")
         parser.add_argument("--output", default="predictions.csv", help="predict: the CSV file to write.")
         parser.add_argument("--keep", type=Names, default=[], help="predict: input columns to copy.")
@@ -79,6 +81,9 @@ class KernelCLI(LightningCLI):
             saved_options.restore(options, self.checkpoint)
 
     def after_instantiate_classes(self) -> None:
+        if self.options.auto and self.config.subcommand == "fit":
+            self.model = auto.task_for(self.model, self.options, self.datamodule)
+            return
         arguments = vars(self.options.model.init_args)
         # A bandwidth that was given is in the columns' own units.
         if self.options.ckpt_path or arguments.get("embedding", True) or self.model.layer.has_bandwidth:
@@ -101,13 +106,18 @@ class KernelCLI(LightningCLI):
             files.require_writable(Path(options.save), options.overwrite, data.sources.values())
         if self.checkpoint and "optimizer_states" not in self.checkpoint:
             raise ValueError(f"{options.ckpt_path} was saved with weights only, so it cannot be resumed")
-        if trainer.max_epochs is None and trainer.max_steps == -1 and options.trainer.max_time is None:
-            self._limit_epochs()
-        trainer.fit(**kwargs)
+        if options.auto:
+            auto.fit(self.model, data, trainer.strategy.root_device)
+            trainer.strategy.connect(self.model)
+            trainer.datamodule = data  # type: ignore[attr-defined]
+        else:
+            if trainer.max_epochs is None and trainer.max_steps == -1 and options.trainer.max_time is None:
+                self._limit_epochs()
+            trainer.fit(**kwargs)
         if options.save is not None:
             path, first = Path(options.save), trainer.is_global_zero  # All ranks save, and the first writes.
             with files.replacing(path, options.overwrite) if first else nullcontext(path) as draft:
-                trainer.save_checkpoint(draft, weights_only=False)
+                trainer.save_checkpoint(draft, weights_only=options.auto)
         if trainer.is_global_zero:
             kept = options.save or getattr(trainer.checkpoint_callback, "best_model_path", None)
             print(_summary(self.model), f"checkpoint: {kept or 'none; pass --save'}", sep="\n")
@@ -131,7 +141,9 @@ class KernelCLI(LightningCLI):
 
 def _summary(task: KernelTask) -> str:
     """What was fitted to which columns, since by default a column of ids would be an input too."""
-    columns = {"inputs": task.facts.inputs, "targets": task.facts.targets}
+    columns: dict[str, Any] = {"inputs": task.facts.inputs, "targets": task.facts.targets}
+    for column in table.columns.schema if isinstance(table := task.layer.embedding, Table) else ():
+        columns.setdefault(f"read as {column.kind}", []).append(column.name)
     lines = [textwrap.shorten(f"{role}: {', '.join(names)}", 200) for role, names in columns.items() if names]
     return "\n".join([str(task.layer), *lines])
 

@@ -43,8 +43,7 @@ def restore(options: Any, saved: dict[str, Any]) -> None:
 
 def _task_arguments(options: Any, saved: dict[str, Any]) -> dict[str, Any]:
     """The `saved` ones, but for `shard` and the parts that only the user's code can build."""
-    tasks = (getattr(lightning_tasks, name) for name in lightning_tasks.__all__ if name.endswith("Task"))
-    defaults, arguments = _defaults(*tasks), dict(saved)
+    defaults, arguments = task_defaults(), dict(saved)
     for name, value in vars(options.model.init_args).items():
         if name not in saved or value in (saved[name], defaults.get(name, value)):
             continue
@@ -55,6 +54,10 @@ def _task_arguments(options: Any, saved: dict[str, Any]) -> dict[str, Any]:
             )
         arguments[name] = value
     return arguments
+
+
+def task_defaults() -> dict[str, Any]:
+    return _defaults(*(getattr(lightning_tasks, n) for n in lightning_tasks.__all__ if n.endswith("Task")))
 
 
 def _defaults(*classes: type) -> dict[str, Any]:

@@ -25,6 +25,8 @@ def take(data: Any, rows: NDArray) -> Any:
     """Some `rows` of unchecked data, which the others must not have turned into text or floats."""
     if isinstance(data, list | tuple):
         return [data[row] for row in rows.tolist()]
+    if hasattr(data, "iloc"):  # A categorical column stays one.
+        return data.iloc[rows]
     return (data if isinstance(data, Tensor) else np.asanyarray(data))[rows]
 
 

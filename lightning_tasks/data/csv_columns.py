@@ -3,6 +3,7 @@
 import unicodedata
 import warnings
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -10,28 +11,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tasks.data import numbers
+from lightning_tasks.data import kinds, numbers
 from lightning_tasks.data.csv_file import CsvFile, tidy
 from lightning_tasks.data.summaries import first_summary
+from torchkreg.embeddings.cells import NUMBER, TEXT
 
 SAMPLE_ROWS = 100  # Where the decimal mark is sought before Arrow parses the file.
 SPREADSHEET_ERRORS = frozenset(("#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"))
 
 
 def read(
-    file: CsvFile, numeric: list[str], labels: list[str], weight: str | None, advice: dict[str, str]
+    file: CsvFile,
+    numeric: list[str],
+    labels: list[str],
+    weight: str | None,
+    advice: dict[str, str],
+    mixed: dict[str, str | None],
 ) -> dict[str, NDArray]:
     """The columns `numeric` as float64, and `labels` as text. A row whose `weight` is 0 may hold anything.
 
+    The `mixed` columns may have gaps, and each has a kind, or None to tell it from the cells.
     A column's `advice` ends the message if even its first cell is text.
     """
     floats, texts = ([file.place(name) for name in names] for names in (numeric, labels))
     weights = None if weight is None else file.place(weight)
     hints = {file.place(name): text for name, text in advice.items()}
-    columns = _by_arrow(file, floats, texts, weights) or _by_rows(file, floats, texts, weights, hints)
-    for name, place in zip(labels, texts, strict=True):
-        _warn_of_spellings(columns[place], f"{file.path}, column {name!r}")
-    return {name: columns[place] for name, place in zip(numeric + labels, floats + texts, strict=True)}
+    tallies = kinds.tally(file, [*mixed], weight) if mixed else {}
+    found = {name: kind or kinds.kind_of(tallies[name]) for name, kind in mixed.items()}
+    floats += [file.place(name) for name in mixed if found[name] == NUMBER]
+    columns = None if mixed else _by_arrow(file, floats, texts, weights)
+    if columns is None:
+        number = partial(numbers.parse, file.decimal_mark(floats, weights), file.dialect.decimal is not None)
+        parsers: dict[int, Any] = dict.fromkeys(texts, cache(_label)) | dict.fromkeys(floats, number)
+        parsers |= {file.place(name): kinds.parser(found[name], tallies[name], number) for name in mixed}
+        columns = _by_rows(file, floats, parsers, weights, hints)
+    for name in (*labels, *(name for name in mixed if found[name] == TEXT)):
+        _warn_of_spellings(columns[file.place(name)], f"{file.path}, column {name!r}")
+    return {name: columns[file.place(name)] for name in (*mixed, *numeric, *labels)}
 
 
 def _by_arrow(
@@ -72,16 +88,15 @@ def _is_plain(column: NDArray) -> bool:
 
 
 def _by_rows(
-    file: CsvFile, numeric: list[int], labels: list[int], weight: int | None, advice: dict[int, str]
+    file: CsvFile, numeric: list[int], known: dict[int, Callable], weight: int | None, advice: dict[int, str]
 ) -> list[NDArray]:
-    number = partial(numbers.parse, file.decimal_mark(numeric, weight), file.dialect.decimal is not None)
-    label, width = cache(_label), len(file.names)
-    parsers = [number if k in numeric else label if k in labels else str for k in range(width)]
-    rows, cells = array("q"), list[Any](array("d") if parser is number else [] for parser in parsers)
+    parsers = [known.get(place, str) for place in range(len(file.names))]
+    rows, cells = array("q"), list[Any](array("d") if k in numeric else [] for k in range(len(parsers)))
     for row, texts in file.rows(numeric, weight):
+        absent = weight is not None and numbers.is_zero(texts[weight])  # Its zeros are no dates.
         try:
             for place, parser in enumerate(parsers):
-                cells[place].append(parser(texts[place]))
+                cells[place].append(texts[place] if absent and place not in numeric else parser(texts[place]))
         except ValueError as error:
             hint = advice.get(place, "") if not rows and str(error).endswith(numbers.NOT_A_NUMBER) else ""
             raise ValueError(f"{file.path}, column {file.names[place]!r}, row {row}: {error}{hint}") from None

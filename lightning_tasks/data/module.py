@@ -17,6 +17,8 @@ from lightning_tasks.data.batches import Batches
 from lightning_tasks.data.csv_file import Dialect
 from lightning_tasks.data.rows import Rows
 from torchkreg.core.checks import size
+from torchkreg.embeddings import Table
+from torchkreg.embeddings.base import head
 
 Source = str | Path | Any
 Names = list[str | int] | str | int  # YAML reads a name such as 2024 as a number.
@@ -98,7 +100,12 @@ class KernelDataModule(LightningDataModule):
             raise ValueError(f"the data module has no {read} data: pass {read}=... (--data.{read})")
         if read not in self._read or not _covers(*self._read[read], columns):
             rows = sources.read(source, read, columns, self.dialect, self.num_workers)
-            self._read[read] = columns, rows.with_copies_grouped() if read == "train" else rows
+            if read == "train" and columns.table is not None:
+                columns.table.learn(rows.x, rows.weights)  # From all rows, before a task tries it on a few.
+            self._read[read] = (
+                self._columns(read, task),
+                rows.with_copies_grouped() if read == "train" else rows,
+            )
         rows, name = self._read[read][1], sources.title(source, read)
         rows = replace(rows, x=self._cast(rows.x))
         if isinstance(rows.y, Tensor):
@@ -107,13 +114,22 @@ class KernelDataModule(LightningDataModule):
         rows = rows.split(self.held_out, self.seed)[role == "val"] if splits else rows
         return task.weighted(rows) if role == "train" else rows
 
+    def has_labels(self) -> bool:
+        """Whether the training rows have one named target, of text or booleans."""
+        source, columns = self.sources["train"], (self.inputs, self.targets or [], self.group, self.weight)
+        return source is not None and sources.has_labels(
+            source, sources.Columns(*columns, False), self.dialect
+        )
+
     def _columns(self, role: str, task: Any) -> sources.Columns:
         inputs = _in_known_order(self.inputs, task.facts.inputs)
+        table = first if isinstance(first := head(task.layer.embedding), Table) else None
+        schema = () if table is None else tuple(table.columns.schema)
         if role == "predict":
-            return sources.Columns(inputs, [], None, None, False)
+            return sources.Columns(inputs, [], None, None, False, table, schema)
         targets = _in_known_order(self.targets, task.facts.targets) or []
         group = self.group if role == "train" else None
-        return sources.Columns(inputs, targets, group, self.weight, task.classifies)
+        return sources.Columns(inputs, targets, group, self.weight, task.classifies, table, schema)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(getattr(torch, self.dtype)) if self.dtype and tensor.is_floating_point() else tensor
@@ -174,7 +190,7 @@ class KernelDataModule(LightningDataModule):
             return
         x, stored = self.rows("train", task).x, task.layer.support_inputs.cpu()
         x = x[task.layer.ranks.own(task.layer.ranks.counts(stored))] if task.layer.ranks.size > 1 else x
-        if not x.to(stored.dtype).equal(stored):
+        if x.shape != stored.shape or not x.to(stored.dtype).allclose(stored, 0, 0, equal_nan=True):
             raise ValueError(
                 f"the task was not fitted with this val={self.held_out} of these rows held out, so it may "
                 "have seen them: give val a source of its own"

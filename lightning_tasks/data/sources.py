@@ -15,21 +15,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from lightning_tasks.data import absent, csv_columns, datasets, examples
+from lightning_tasks.data import absent, csv_columns, datasets, examples, kinds
 from lightning_tasks.data.csv_file import CsvFile, Dialect
 from lightning_tasks.data.rows import Rows, labels, numbers
 from torchkreg.core import checks
+from torchkreg.embeddings import Table, cells
+from torchkreg.learning.auto import holds_labels
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What to take from a source with names. With `inputs` None, every other column is one."""
+    """What to take from a source with names. With `inputs` None, every other column is one.
+
+    A `table` encodes the inputs, whose codes hold for as long as it has this `schema`.
+    """
 
     inputs: list[str] | None
     targets: list[str]
     group: str | None
     weight: str | None
     classify: bool
+    table: Table | None = None
+    schema: tuple[cells.Column, ...] = ()
 
     def __post_init__(self) -> None:
         for name in set(self.inputs or ()) & set(self.targets):
@@ -56,7 +63,7 @@ def read(source: Any, role: str, columns: Columns, dialect: Dialect, workers: in
             raise ValueError(
                 f"name the input columns of {name}, with inputs=[...]: the model does not know them"
             )
-        return _from_columns(*_named(source, role, columns, dialect), name)
+        return _from_columns(*_named(source, role, columns, dialect), name, role)
     if isinstance(source, TensorDataset):
         source = source.tensors
     if isinstance(source, Dataset):
@@ -67,12 +74,31 @@ def read(source: Any, role: str, columns: Columns, dialect: Dialect, workers: in
     return _from_parts(list(source) if is_parts else [source], role, columns.classify, name)
 
 
+def _is_csv(source: Any) -> bool:
+    return is_file(source) and Path(source).is_file() and Path(source).suffix.lower() != ".npz"
+
+
+def has_labels(source: Any, columns: Columns, dialect: Dialect) -> bool:
+    """Whether the one target column of a training `source` with names holds text or booleans."""
+    if len(columns.targets) != 1:
+        return False
+    if not _is_csv(source):
+        return holds_labels(_named(source, "train", columns, dialect)[0][columns.targets[0]])
+    (found,) = kinds.tally(_opened(source, columns, dialect), columns.targets, columns.weight).values()
+    return bool(found) and kinds.kind_of(found) in (cells.TEXT, cells.BOOLEAN)
+
+
+def _opened(source: Any, columns: Columns, dialect: Dialect) -> CsvFile:
+    others = columns.besides_inputs
+    return CsvFile(Path(source), [*others, *(columns.inputs or ())], len(others) + 1, dialect)
+
+
 def text_columns(source: Any, names: list[str], inputs: list[str], dialect: Dialect) -> list[list[str]]:
     """The columns `names` of a source for prediction, as the text that it holds."""
-    if is_file(source) and Path(source).suffix.lower() != ".npz":
+    if _is_csv(source):
         file = CsvFile(Path(source), [*names, *inputs], 1, dialect)
         places = [file.place(name) for name in names]
-        rows = ([cells[place].strip(" ") for place in places] for _, cells in file.rows())
+        rows = ([texts[place].strip(" ") for place in places] for _, texts in file.rows())
         return [list(column) for column in zip(*rows, strict=True)]
     table = _named(source, "predict", Columns(names, [], None, None, False), dialect)[0]
     return [[str(cell) for cell in np.asarray(table[name]).tolist()] for name in names]
@@ -97,13 +123,29 @@ def _named(source: Any, role: str, columns: Columns, dialect: Dialect) -> tuple[
             raise ValueError(f"{path} is not an npz file, as numpy.savez writes them")
         with np.load(path, allow_pickle=False) as arrays:
             return _select(arrays, columns, name)
-    file = CsvFile(path, [*others, *(columns.inputs or ())], len(others) + 1, dialect)
+    file = _opened(path, columns, dialect)
     inputs = file.others(others, columns.weight) if columns.inputs is None else columns.inputs
-    numeric = [*inputs, *([] if columns.classify else columns.targets), *filter(None, [columns.weight])]
+    mixed = _known_kinds(columns.table, inputs) if columns.table is not None else {}
+    numeric = [
+        *([] if mixed else inputs),
+        *([] if columns.classify else columns.targets),
+        *filter(None, [columns.weight]),
+    ]
     advice = dict.fromkeys(inputs, ". If the column is no input, list those that are, with inputs=[...]")
     advice |= dict.fromkeys(columns.targets, ". For classes, use DiscriminantTask or SmootherClassifierTask")
     texts = [column for column in others if column not in numeric]
-    return csv_columns.read(file, numeric, texts, columns.weight, advice), replace(columns, inputs=inputs)
+    table = csv_columns.read(file, numeric, texts, columns.weight, advice, mixed)
+    return table, replace(columns, inputs=inputs)
+
+
+def _known_kinds(table: Table, inputs: list[str]) -> dict[str, str | None]:
+    """A later file is read as the first was: a category stays text even where only 007 occurs."""
+    known = {
+        k if isinstance(k, str) or k >= len(inputs) else inputs[k]: cells.TEXT
+        for k in table.columns.categories
+    }
+    known |= {column.name: column.kind for column in table.columns.schema}
+    return {name: known.get(name) for name in inputs}
 
 
 def _select(table: Mapping[str, Any], columns: Columns, name: str) -> tuple[Mapping[str, Any], Columns]:
@@ -119,7 +161,7 @@ def _select(table: Mapping[str, Any], columns: Columns, name: str) -> tuple[Mapp
     return chosen, replace(columns, inputs=inputs)
 
 
-def _from_columns(table: Mapping[str, Any], columns: Columns, name: str) -> Rows:
+def _from_columns(table: Mapping[str, Any], columns: Columns, name: str, role: str) -> Rows:
     if not columns.inputs:
         raise ValueError(f"{name} has no input column beside {', '.join(map(repr, table))}")
     titles = {column: f"{name}, column {column!r}," for column in table}
@@ -138,8 +180,26 @@ def _from_columns(table: Mapping[str, Any], columns: Columns, name: str) -> Rows
         if columns.targets:
             first = columns.targets[0]
             y = _labels(table[first], titles[first]) if columns.classify else joined(columns.targets)
-        rows = _rows(joined(columns.inputs), y, groups, weights)
+        if columns.table is None:
+            x = joined(columns.inputs)
+        else:
+            inputs = _flat({column: table[column] for column in columns.inputs})
+            if role == "train":
+                columns.table.learn(inputs, weights[0])
+            x = columns.table.encode(inputs, name)
+        rows = _rows(x, y, groups, weights)
     return replace(rows, inputs=columns.inputs, targets=columns.targets, present=present)
+
+
+def _flat(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrays (n, ...) as columns (n,), numbered where there are several."""
+    flat = {}
+    for name, part in table.items():
+        if np.ndim(part) == 1:
+            flat[name] = part
+        else:
+            flat |= {f"{name}_{k}": c for k, c in enumerate(np.asanyarray(part).reshape(len(part), -1).T)}
+    return flat
 
 
 def _from_parts(parts: list[Any], role: str, classify: bool, name: str) -> Rows:

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 from numpy.typing import NDArray
 
 _TOTAL = r"(.+ |sub-?)?totals?|sum"
@@ -10,7 +11,7 @@ _NAME = re.compile(rf"({_TOTAL}|mean|average|avg|median|count|std\.? ?(dev)?|(mi
 
 def first_summary(columns: list[NDArray]) -> int | None:
     """The index of the first summary among the rows of these columns of numbers and of text."""
-    numeric = [column for column in columns if column.dtype != object]
+    numeric = [np.nan_to_num(column) for column in columns if column.dtype != object]
     rows = [row for column in columns if column.dtype == object for row in _named(column, numeric)]
     # A total, under any name or none, is the largest number of some column.
     for row in {int(abs(column).argmax()) for column in numeric} if len(numeric) > 1 else ():
@@ -25,14 +26,14 @@ def first_summary(columns: list[NDArray]) -> int | None:
 def _named(cells: NDArray, numeric: list[NDArray]) -> list[int]:
     """The first of any closing rows that are named for a statistic. A lone Max is a person."""
     start = len(cells)
-    while start and _NAME.fullmatch(cells[start - 1].strip()):
+    while start and _NAME.fullmatch(str(cells[start - 1]).strip()):
         if len(same := (cells == cells[start - 1]).nonzero()[0]) > 1:
             # A name that recurs is a label, unless its rows are subtotals.
             run = [column[same[-2] + 1 : same[-1] + 1] for column in numeric]
             start = same[0] if len(run[0]) > 2 and _is_sum(run, -1) and any(c.any() for c in run) else start
             break
         start -= 1
-    is_person = start == len(cells) - 1 and cells[-1].strip() in ("Max", "Min")
+    is_person = start == len(cells) - 1 and str(cells[-1]).strip() in ("Max", "Min")
     return [] if is_person or start == len(cells) else [int(start)]
 
 

@@ -58,7 +58,9 @@ class Table(TableReader):
         return bool(self.columns.schema)
 
     def learn(self, data: Any, weights: Any = None) -> None:
-        if self.columns.matches(data):
+        if self.columns.matches(data) and any(
+            parameter.any() for parameter in self.parameters(recurse=False)
+        ):
             return
         self.columns.learn(data, weights)
         with torch.inference_mode(False), torch.no_grad():

@@ -13,7 +13,10 @@ from torchkreg.core.modules import trainable
 from torchkreg.embeddings import Table, cells
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.layers.ridge import KernelRidge
+from torchkreg.layers.saving import all_or_nothing
 from torchkreg.learning.learn import learn_embedding
+
+TWO_HEADS = "matern52+laplace"  # A smooth trend and rough detail, each along the columns that it needs.
 
 
 def auto_fit(
@@ -31,7 +34,7 @@ def auto_fit(
     Args:
         x: A data frame, a dict of columns or an array (n, columns), with any text, dates and missing cells.
         y: Targets (n,) or (n, ...), or labels (n,).
-        embedding: By default a `Table()`. A dict gives its `manifolds`. A module is trained in place.
+        embedding: By default a `Table(heads=2)`. A dict gives its `manifolds`. A module is trained in place.
         output: The geoopt manifold that the targets lie on.
         classify: Whether `y` holds labels. By default text, booleans and categoricals do, and numbers do not.
         sample_weight: (n,), as for `fit`.
@@ -44,16 +47,27 @@ def auto_fit(
         ['yes']
     """
     if embedding is None or isinstance(embedding, Mapping):
-        embedding = Table(embedding)
+        embedding = Table(embedding, heads=2)
     if checks.one_of(classify, "classify", (None, True, False)) is None:
         classify = holds_labels(y)
     if classify and output is not None:
         raise ValueError("y is taken for labels, which lie on no output manifold: pass classify=False")
     if classify:
         _require_classes(as_labels(y, weights=sample_weight))
-    layer = KernelRidgeDiscriminant(embedding) if classify else KernelRidge(embedding, output=output)
-    layer.fit(x, y, sample_weight=sample_weight, groups=groups)
-    return learn_embedding(layer) if trainable(embedding) else layer
+    kernel = TWO_HEADS if isinstance(embedding, Table) and embedding.heads == 2 else None
+    layer = (
+        KernelRidgeDiscriminant(embedding, kernel=kernel)
+        if classify
+        else KernelRidge(embedding, kernel=kernel, output=output)
+    )
+    if not trainable(embedding):
+        return layer.fit(x, y, sample_weight=sample_weight, groups=groups)
+    with all_or_nothing(layer), torch.inference_mode(False):
+        if isinstance(x, torch.Tensor):
+            layer.to(x.device)
+        with torch.no_grad():  # A fit to the untrained embedding would be thrown away.
+            layer.take_in(x, y, sample_weight, groups)
+        return learn_embedding(layer)
 
 
 def _require_classes(labels: Any) -> None:

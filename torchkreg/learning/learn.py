@@ -78,6 +78,8 @@ def learn_embedding(
         if isinstance(model, KernelRidge) and _suits_likelihood(embedding, len(model.distinct())):
             choice = _by_likelihood(model, embedding, given, steps)
         else:
+            if not model.has_bandwidth:
+                model.retune()
             whole = Trainee(model, model.distinct(), given, model.logs())
             start = None if aim is None else whole.tune()
             if (choice := _learn(whole, embedding, steps, batch_size, learning_rate)) is None:

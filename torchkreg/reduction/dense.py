@@ -12,6 +12,7 @@ from torchkreg.reduction.tiling import map_rows
 
 NARROW = 4  # Torch is slow along a last dimension this short.
 WIDE = 16  # Past this width, the differences of every coordinate take far more memory than the result.
+CLOSE = 2**-8  # Of a squared norm. A squared distance over this loses under three digits to the expansion.
 CDIST_ELEMENTS = 2**15  # Up to here one call for exact distances beats setting up the expansion.
 
 # The largest slope · (radius / bandwidth)² at which ‖q‖² + ‖x‖² − 2 q·x, taken in float64,
@@ -24,11 +25,18 @@ def distances(query: Tensor, points: Tensor) -> Tensor:
     return torch.cdist(query.double(), points.double(), compute_mode="donot_use_mm_for_euclid_dist")
 
 
-def squared_distances(points: Tensor) -> Tensor:
-    """(..., n, n) among centred float64 `points` (..., n, D), to the rounding of their squared norms."""
-    squares = _expand(points, points, _squared_norms(points), 1.0, False).clamp_min_(0)
-    squares.diagonal(0, -2, -1).zero_()
-    return squares
+def squared_distances(query: Tensor, points: Tensor) -> Tensor:
+    """`distances` squared, without a graph, for float64 rows about the origin with the same leading sizes.
+
+    ‖q‖² + ‖x‖² − 2 q·x is one matrix product. Only the close pairs, where it cancels, take differences.
+    """
+    norms = _squared_norms(query)
+    squares = _expand(query, points, norms if query is points else _squared_norms(points), 1.0, False)
+    *batch, rows, columns = close = (squares < CLOSE * norms.unsqueeze(-1)).nonzero(as_tuple=True)
+    if len(rows) * points.shape[-1] > 4 * squares.numel():
+        return distances(query, points).square_()
+    differences = query[(*batch, rows)] - points[(*batch, columns)]
+    return squares.index_put_(close, torch.linalg.vecdot(differences, differences))
 
 
 class _Centred(NamedTuple):
@@ -68,6 +76,7 @@ class LogKernel:
         self.checks = may_wait and is_concrete()
         self._pending = kernel.max_slope < math.inf and (self.checks or trust)
         self._expansion: _Centred | None = None
+        self._about_mean: tuple[Tensor, Tensor] | None = None
 
     @property
     def expansion(self) -> _Centred | None:
@@ -146,7 +155,12 @@ class LogKernel:
                 s = difference * difference if s is None else torch.addcmul(s, difference, difference)
             assert s is not None
         elif self._may_use_cdist(query):
-            return distances(query, points).square_() * (slope * self.bandwidth**-2)
+            if query.ndim == points.ndim == 2 and len(points):
+                self._about_mean = self._about_mean or (centre := points.mean(0), points - centre)
+                squares = squared_distances(query - self._about_mean[0], self._about_mean[1])
+            else:
+                squares = distances(query, points).square_()
+            return squares * (slope * self.bandwidth**-2)
         else:
             s = ((query.unsqueeze(-2) - points.unsqueeze(-3)) * inverse[..., None]).square().sum(-1)
         return s if slope == 1 else s.mul_(slope)

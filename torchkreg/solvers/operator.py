@@ -107,7 +107,7 @@ class KernelOperator:
     def fill(self, out: Tensor, query: Tensor, points: Tensor) -> Tensor:
         """`block` without a graph, written to `out` a tile at a time, which spares the large temporaries."""
         terms = [LogKernel(part, self.bandwidth, term) for term, part in self.kernel.split(points)]
-        for rows in row_slices(len(query), 2 * terms[0].elements_per_query, query.device):
+        for rows in row_slices(len(query), 2 * len(points), query.device):
             first, *others = (
                 term(part) for term, (_, part) in zip(terms, self.kernel.split(query[rows]), strict=True)
             )

@@ -76,7 +76,7 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, points: Tensor, kernel: Kernel) -> Tensor:
         points = points - points.mean(-2, keepdim=True)
-        squares = squared_distances(points)
+        squares = squared_distances(points, points)
         matrices = from_logs(kernel.log_profile(squares))
         if ctx.needs_input_grad[0]:
             ctx.save_for_backward(points, matrices * _slope(kernel, squares))

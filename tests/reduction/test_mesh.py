@@ -18,7 +18,7 @@ def meshes(monkeypatch):
 
 
 @DTYPES
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(15))
 def test_the_mesh_changes_no_value_or_gradient(meshes, seed, dtype):
     torch.manual_seed(seed)
     width, offset = 1 + seed % 3, [0, 300][seed % 2]
@@ -29,6 +29,12 @@ def test_the_mesh_changes_no_value_or_gradient(meshes, seed, dtype):
     options = {"weights": 10 ** (4 * torch.rand(600, dtype=dtype))} if seed % 4 == 1 else {}
     if seed >= 3:
         options |= {"query_groups": torch.arange(200) - 20 * (seed > 5), "point_groups": torch.arange(600)}
+    if (
+        seed >= 9
+    ):  # Unsorted groups of many sizes, one too large to subtract, and some that only queries have.
+        groups = (7 * torch.randint(-60, 60, (650,))).masked_fill(torch.rand(650) < 0.15, 1)
+        groups[640:] = torch.tensor([-1000, 1000]).repeat(5)
+        options |= {"query_groups": torch.cat([groups[:150], groups[600:]]), "point_groups": groups[:600]}
     leaves = [
         t.requires_grad_()
         for t in (query, points, values, bandwidth, *list(options.values())[: seed % 4 == 1])
@@ -47,7 +53,7 @@ def test_the_mesh_changes_no_value_or_gradient(meshes, seed, dtype):
 
 
 def test_what_a_mesh_cannot_serve_is_reduced_directly(meshes):
-    points, groups = torch.rand(300, 1), torch.arange(300) // 2
+    points, groups = torch.rand(300, 1), torch.arange(300) // 100
     kernel_average(points, points, points, 0.1, query_groups=groups, point_groups=groups)
     kernel_average(points, points, points, 0.1, kernel="laplace")
     kernel_average(points + 1e6, points + 1e6, points, 0.1)  # Its nodes would not be float32 numbers.

@@ -9,6 +9,7 @@ gradients, and costs (m + n) · nodes rather than m · n.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
@@ -20,6 +21,8 @@ from torchkreg.reduction.layout import origin_between
 MAX_WIDTH = 4
 LEAST_PAIRS = {"cpu": 2**25, "cuda": 2**34}  # Smaller jobs end before the choice would be made.
 GAIN = 3  # The mesh must cut the pairs by this factor to repay its own steps.
+SUBTRACTION_COST = 200  # Gathering and subtracting one pair takes about as long as this many fused pairs.
+LARGEST_GROUP = 64  # A graph holds every subtracted pair, and must stay linear in the queries.
 LOG_ERROR = {torch.float32: math.log(5e-8), torch.float64: math.log(1e-13)}
 
 
@@ -41,12 +44,23 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """The points of each query's own group: query i leaves out `order[start[i] : start[i] + count[i]]`."""
+
+    order: Tensor  # (n,)
+    start: Tensor  # (m,)
+    count: Tensor  # (m,), and 0 where the group is `too_large`
+    too_large: Tensor  # (m,) bool: subtracting would not pay
+
+
+@dataclass(frozen=True)
 class Mesh:
     nodes: Tensor  # (G, D)
     spacing: float
+    left_out: LeftOut | None
 
 
-def mesh_for(query: Tensor, support: Source, bandwidth: Tensor, grouped: bool) -> Mesh | None:
+def mesh_for(query: Tensor, support: Source, bandwidth: Tensor, query_groups: Tensor | None) -> Mesh | None:
     """The mesh for `query` (m, D) against an unbatched support, if it pays."""
     (m, width), n, dtype = query.shape, len(support.points), query.dtype
     most_nodes = m * n / (GAIN * (m + n))
@@ -65,22 +79,42 @@ def mesh_for(query: Tensor, support: Source, bandwidth: Tensor, grouped: bool) -
     exact = torch.maximum(-first, last).max() * 16 * torch.finfo(dtype).eps < 1
     if not (exact and (last - first + 1).prod() <= most_nodes and spacing > 16 * torch.finfo(dtype).tiny):
         return None
-    if grouped and not support.derived("indexed", lambda: _is_indexed(support.groups)):
+    left_out = None if query_groups is None else _left_out(support, query_groups)
+    if left_out is not None and 2 * left_out.too_large.sum() > m:
         return None
     axes = [
         torch.arange(a, b + 1, dtype=torch.float64)
         for a, b in zip(first.tolist(), last.tolist(), strict=True)
     ]
-    return Mesh((torch.cartesian_prod(*axes).view(-1, width) * spacing).to(query), spacing)
+    return Mesh((torch.cartesian_prod(*axes).view(-1, width) * spacing).to(query), spacing, left_out)
 
 
 def _box(points: Tensor) -> Tensor:
     return torch.stack([torch.stack(column.aminmax()) for column in points.detach().T], 1).cpu().double()
 
 
-def _is_indexed(groups: Tensor | None) -> bool:
-    """Whether each point is its own group, so that what a query leaves out can be subtracted."""
-    return groups is not None and groups.equal(torch.arange(len(groups), device=groups.device))
+def _left_out(support: Source, query_groups: Tensor) -> LeftOut:
+    assert support.groups is not None
+    groups, order = support.derived("sorted groups", partial(support.groups.sort, stable=True))
+    start, stop = (torch.searchsorted(groups, query_groups.contiguous(), right=end) for end in (False, True))
+    too_large = stop - start > min(LARGEST_GROUP, max(1, len(groups) / (GAIN * SUBTRACTION_COST)))
+    return LeftOut(order, start, (stop - start).masked_fill(too_large, 0), too_large)
+
+
+def _own_sums(
+    left_out: LeftOut, query: Tensor, support: Source, bandwidth: Tensor, log_mass: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The share (m,) of each query's mass that its own group holds, and Σ share · values (m, C) over it."""
+    shares, sums = torch.zeros_like(log_mass), log_mass.new_zeros(len(query), support.values.shape[1])
+    for member in range(int(left_out.count.max())):
+        rows = (left_out.count > member).nonzero()[:, 0]
+        own = left_out.order[left_out.start[rows] + member]
+        s = ((query[rows].double() - support.points[own]) / bandwidth).square().sum(1)
+        share = (KERNELS["gaussian"].log_profile(s) - log_mass[rows]).exp()
+        share = share if support.weights is None else share * support.weights[own]
+        shares = shares.index_add(0, rows, share)
+        sums = sums.index_add(0, rows, share[:, None] * support.values[own])
+    return shares, sums
 
 
 def average(
@@ -104,14 +138,15 @@ def average(
 
     weights = None if support.weights is None else support.weights.double()
     trusted = log_mass >= (0 if weights is None else weights.detach().mean().log())
-    if query_groups is not None:
-        own = query_groups.clamp(0, len(support.points) - 1)
-        s = ((query.double() - support.points[own]) / bandwidth).square().sum(1)
-        share = (gaussian.log_profile(s) - log_mass.masked_fill(~trusted, torch.inf)).exp()
-        share = share * (own == query_groups) * (1 if weights is None else weights[own])
-        trusted = trusted & (share < 0.25)
+    if (
+        left_out := mesh.left_out
+    ) is not None:  # The mesh holds every point, so a query's own are subtracted.
+        share, sums = _own_sums(
+            left_out, query, shifted, bandwidth, log_mass.masked_fill(~trusted, torch.inf)
+        )
+        trusted = trusted & (share < 0.25) & ~left_out.too_large
         share = share * trusted
-        mean = mean + (share / (1 - share))[:, None].to(mean.dtype) * (mean - shifted.values[own])
+        mean = ((mean - sums) / (1 - share)[:, None]).to(mean.dtype)
         log_mass = log_mass + (-share).log1p()
     mean = mean + origin
     # Thin rows would magnify the mesh's rounding, or lie beyond its edge.

@@ -173,7 +173,7 @@ class Support:
     ) -> tuple[Tensor, Tensor]:
         nodes = None
         if kernel.log_profile is gaussian and not is_traced():
-            nodes = mesh.mesh_for(query, self, bandwidth, query_groups is not None)
+            nodes = mesh.mesh_for(query, self, bandwidth, query_groups)
         if nodes is None:
             return self.direct_average(query, bandwidth, kernel, query_groups)
         return mesh.average(nodes, query, self, bandwidth, query_groups, partial(Support, loop=self.loop))

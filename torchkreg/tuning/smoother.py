@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from torchkreg.core.progress import progress
 from torchkreg.core.sampling import seeded, shuffled
 from torchkreg.estimators.embedded import Embedded
 from torchkreg.estimators.smoother import Smoother
+from torchkreg.reduction.dense import distances
 from torchkreg.reduction.own_rows import OwnRows
 from torchkreg.tuning import search
-from torchkreg.tuning.bandwidths import log_grid
+from torchkreg.tuning.bandwidths import log_grid, spacing
 
 RACE_ROWS = 2**11  # Up to here every bandwidth is scored on every row.
 TUNING_ROWS = 2**17  # Past here a fixed sample of rows is scored, each still against the whole support.
@@ -27,7 +28,11 @@ REACH = 20  # How far past the grid, in its logarithm, a bandwidth may be sought
 
 
 def choose_bandwidth(smoother: Smoother, embedded: Embedded) -> search.Minimum:
-    """The log bandwidth with the least weighted leave-one-out error. All ranks take the same turns."""
+    """The log bandwidth with the least weighted leave-one-out error. All ranks take the same turns.
+
+    Where rows are predicted from repeats of their own input, that error says nothing about the gaps between
+    inputs, and the widest bandwidth that does about as well is taken.
+    """
     support, scored = embedded.support, embedded.sample(TUNING_ROWS)
     points, groups, (n, width) = scored.support.points, scored.support.groups, scored.support.points.shape
     assert groups is not None
@@ -80,8 +85,41 @@ def choose_bandwidth(smoother: Smoother, embedded: Embedded) -> search.Minimum:
                 for h in sorted(grid, key=best.tried.__getitem__)[:6]
                 if best.tried[h] <= CONTENDER * best.loss
             ]
-            best = minimise(lambda h: errors(h, frechet=True), grid or [best.x])
+            in_full = cache(partial(errors, frechet=True))
+            best = minimise(in_full, grid or [best.x])
+        if _is_replicated(points, groups):
+            # From here on the kernels of neighbouring points overlap, and the fit between them has no steps.
+            overlap = math.log(spacing(points) / (1 if smoother.kernel.compact else 2))
+            best = best if best.x >= overlap else _widest_as_good(in_full, best, overlap)
     return best
+
+
+def _is_replicated(points: Tensor, groups: Tensor) -> bool:
+    """Whether most rows, judged by a sample, share their point with a row of another group."""
+    rows = slice(None, None, math.ceil(len(points) / 32))
+    repeats = (distances(points[rows], points) == 0) & (groups[rows, None] != groups)
+    return bool(2 * repeats.any(1).sum() > len(repeats))
+
+
+def _widest_as_good(errors: Callable[[float], Tensor], best: search.Minimum, top: float) -> search.Minimum:
+    """Widen from `best`, up to `top`, while the loss rises by no more than two paired standard errors.
+
+    A prediction that moves by d adds 2rd + d² to a squared residual r². Only 2rd is chance: the spread of d²
+    would excuse any bias that few rows carry. For n rows with noise σ, the fit moves by about 4σ/√n.
+    """
+    tried, least = dict(best.tried), errors(best.x)
+
+    def as_good(log_bandwidth: float) -> bool:
+        wider = errors(log_bandwidth)
+        tried[log_bandwidth] = loss = wider.mean().item()
+        standard_error = (2 * least.sqrt() * (wider.sqrt() - least.sqrt())).norm().item() / len(least)
+        return loss - 2 * standard_error <= best.loss * (1 + search.NEGLIGIBLE)
+
+    low, high = top if as_good(top) else best.x, top
+    while high - low > 0.02:  # Bisect to 2% of the bandwidth.
+        middle = (low + high) / 2
+        low, high = (middle, high) if as_good(middle) else (low, middle)
+    return search.Minimum(low, tried[low], tried)
 
 
 def _by_importance(errors: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor] | None:

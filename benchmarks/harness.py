@@ -1,5 +1,6 @@
 """Timing, memory and reporting for every benchmark."""
 
+import math
 import multiprocessing
 import resource
 import time
@@ -23,6 +24,10 @@ class Result:
     at_least: float | None = None
     at_most: float | None = None
     detail: str = ""  # both times, and the accuracy reached
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.unit == "skipped"
 
     @property
     def met(self) -> bool:
@@ -67,6 +72,10 @@ def speedup(
 ) -> Result:
     detail = f"{seconds(ours)} against {seconds(theirs)}" + (f"; {note}" if note else "")
     return Result(case, peer, theirs / ours, at_least=at_least, detail=detail)
+
+
+def skipped(case: str, peer: str, reason: str) -> Result:
+    return Result(case, peer, math.nan, "skipped", detail=reason)
 
 
 def peak_megabytes() -> float:

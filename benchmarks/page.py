@@ -36,7 +36,7 @@ def row(result: Result) -> str:
     target = ", ".join(f"{sign} {bound:.4g}" for sign, bound in bounds if bound is not None)
     number, unit = (1 / result.value, "× slower") if is_slower(result) else (result.value, result.unit)
     value = f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.3g}"
-    value += ("" if unit[:1] in "×%°" else " ") + unit
+    value = unit if result.is_skipped else value + ("" if unit[:1] in "×%°" else " ") + unit
     cells = result.case, result.peer, value, target + ("" if result.met else " (missed)"), result.detail
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 

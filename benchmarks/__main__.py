@@ -21,6 +21,8 @@ TOPICS = {
     "selection": "Learning an embedding",
     "manifolds": "Manifold outputs",
     "ridge": "Kernel ridge",
+    "accuracy": "Accuracy on tables, with no settings",
+    "scale": "Default fits at scale",
     "uncertainty": "Uncertainty",
     "tasks": "Lightning tasks",
     "rates": "Rates of convergence",

@@ -41,10 +41,10 @@ def auto_fit(
         groups: (n,), as for `fit`.
 
     Example:
-        >>> x = {"size": [1, 2, None, 4, 5, 6, 7, 8], "colour": ["red"] * 4 + ["blue"] * 4}
-        >>> model = auto_fit(x, ["no"] * 4 + ["yes"] * 4)
-        >>> model.predict({"size": [7], "colour": ["blue"]}).tolist()
-        ['yes']
+        >>> x = {"size": [1, 2, None, 4, 5, 6, 7, 8], "colour": ["red", "blue"] * 4}
+        >>> model = auto_fit(x, [1.2, 6.9, 3.1, 9.3, 4.8, 10.7, 7.1, 13.2])
+        >>> round(model.predict({"size": 5, "colour": "blue"}).item())
+        10
     """
     if embedding is None or isinstance(embedding, Mapping):
         embedding = Table(embedding, heads=2)

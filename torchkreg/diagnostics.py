@@ -15,15 +15,19 @@ from torchkreg.core import checks
 from torchkreg.core.kernels import is_built_in
 from torchkreg.core.modules import evaluating
 from torchkreg.core.progress import progress
-from torchkreg.layers.base import KernelLayer
+from torchkreg.core.sampling import seeded
+from torchkreg.embeddings import Table
+from torchkreg.layers.base import KernelLayer, require_layer
+from torchkreg.layers.intake import reader_of
 from torchkreg.layers.smoother import ExtrinsicSmoother
 from torchkreg.reduction import Support
 from torchkreg.reduction.neighbours import Neighbours
 from torchkreg.reduction.tiling import row_slices
 from torchkreg.uncertainty.nearness import Nearness, as_predicting, reduce
 
-__all__ = ["Heaviest", "distance_to_support", "effective_sample_size", "heaviest", "is_far"]
+__all__ = ["Heaviest", "distance_to_support", "effective_sample_size", "heaviest", "importance", "is_far"]
 
+IMPORTANCE_ROWS = 2**10
 # The square of each of these kernels is the same kernel, at this fraction of the bandwidth.
 SQUARED_BANDWIDTH = {"gaussian": math.sqrt(0.5), "laplace": 0.5}
 
@@ -96,6 +100,40 @@ def heaviest(model: KernelLayer, query: Any, k: int = 5) -> Heaviest:
 
         _visit_weights(model, points, record)
     return Heaviest(present.data.places()[found.rows].view(*shape, k), found.weights.view(*shape, k))
+
+
+@torch.no_grad()
+def importance(model: KernelLayer) -> dict[str, float]:
+    """Each input column's share in the predictions, largest first. The shares sum to 1, or are all 0.
+
+    It is the mean squared change of the outputs at stored rows, when that column is taken from other rows.
+    The columns of a `Table`'s manifold move together, under one name.
+    """
+    require_layer(model, whole=True)
+    data, reader = model.present(), reader_of(model.embedding)
+    if data.inputs.ndim != 2:
+        raise ValueError(f"importance needs inputs (n, columns); got {tuple(data.inputs.shape)}")
+    chances = data.inputs.new_ones(len(data), dtype=torch.float64) if data.weights is None else data.weights
+    edges, draws = (
+        chances.double().cumsum(0),
+        torch.rand(2, IMPORTANCE_ROWS, generator=seeded(), device="cpu"),
+    )
+    rows, others = data.inputs[torch.searchsorted(edges, draws.to(edges) * edges[-1])]
+    names = model.columns or [*map(str, range(rows.shape[1]))]
+    parts = [[k] for k in range(len(names))]
+    if isinstance(reader, Table):
+        names, spaces = (
+            reader.columns.names,
+            [g.columns for g in reader.columns.groups if g.kind == "manifold"],
+        )
+        parts = spaces + [part for part in parts if not any(part[0] in space for space in spaces)]
+    outputs, changes = model.outputs(rows), {}
+    for part in progress("moving each column", parts):
+        moved = rows.clone()
+        moved[:, part] = others[:, part]
+        changes[", ".join(names[k] for k in part)] = model.errors(model.outputs(moved), outputs).mean().item()
+    total = sum(changes.values()) or 1.0
+    return {name: changes[name] / total for name in sorted(changes, key=changes.__getitem__, reverse=True)}
 
 
 def _is_local_mean(model: KernelLayer) -> bool:

@@ -98,6 +98,7 @@ class LayerModule(LightningModule):
             buffers = () if self.layer.embedding is None else self.layer.embedding.buffers()
             for tensor in chain(self.layer.parameters(), buffers):
                 tensor.copy_(ProcessRanks().broadcast(tensor))
+            self.layer.kernel_name = ProcessRanks().objects(self.layer.kernel_name)[0]
 
     # ---- Checkpoints
 

@@ -130,7 +130,7 @@ class DiscriminantTask(ClassificationTask):
         bandwidth: float | None = None,
         beta: float | None = None,
         penalty: float | Literal["gcv", "hori"] | None = None,
-        kernel: str = "gaussian",
+        kernel: str | None = None,
         intercept: bool = True,
         class_weight: Literal["balanced"] | dict | None = None,
         solver: str | None = None,
@@ -143,7 +143,7 @@ class DiscriminantTask(ClassificationTask):
             bandwidth: A number stays fixed. None is trained.
             beta: Another way to fix the Gaussian's bandwidth, as exp(−β d²).
             penalty: A number stays fixed. None is trained. A rule chooses it once training ends.
-            kernel: The kernel's name.
+            kernel: The kernel's name. None is the Gaussian, unless the bandwidth is chosen too.
             intercept: Whether to fit a constant, which is not penalised.
             class_weight: A factor for each label's rows, or "balanced".
             solver: That for the whole support: "exact", "low_rank", "cg" or "nystrom".

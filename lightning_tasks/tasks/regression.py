@@ -84,7 +84,7 @@ class RidgeTask(RegressionTask):
         bandwidth: float | None = None,
         beta: float | None = None,
         penalty: float | Literal["gcv", "hori"] | None = None,
-        kernel: str = "gaussian",
+        kernel: str | None = None,
         intercept: bool = True,
         output: OutputLike = None,
         solver: str | None = None,
@@ -97,7 +97,7 @@ class RidgeTask(RegressionTask):
             bandwidth: A number stays fixed. None is trained.
             beta: Another way to fix the Gaussian's bandwidth, as exp(−β d²).
             penalty: A number stays fixed. None is trained. A rule chooses it once training ends.
-            kernel: The kernel's name.
+            kernel: The kernel's name. None is the Gaussian, unless the bandwidth is chosen too.
             intercept: Whether to fit a constant, which is not penalised.
             output: The manifold that the targets lie on, or its name or description.
             solver: That for the whole support: "exact", "low_rank", "cg" or "nystrom".

@@ -40,7 +40,10 @@ class TableReader(Embedding):
         raise NotImplementedError
 
     def learn(self, data: Any, weights: Any = None) -> None:
-        """Learn the columns of `data`, unless they are those that it knows. Rows of weight 0 do not count."""
+        """Learn the columns of `data`, unless it is trained on them or they are encoded.
+
+        Rows of weight 0 do not count.
+        """
         raise NotImplementedError
 
     def encode(self, data: Any, name: str = "the input", weights: Any = None) -> Tensor:

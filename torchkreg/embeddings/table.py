@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchkreg.core import checks
 from torchkreg.core.tracing import without_autocast
+from torchkreg.embeddings import cells
 from torchkreg.embeddings.base import TableReader
 from torchkreg.embeddings.columns import Columns
 from torchkreg.embeddings.warp import Warp
@@ -23,32 +24,30 @@ HEAD_UNIT, MIXING_UNIT = (
 class Table(TableReader):
     """Embeds columns of numbers, booleans, categories, dates and durations, any of which may have gaps.
 
-    It learns what the columns hold from the first data that it meets.
+    It learns what the columns hold from the first data that it meets. Its points are two heads side by side:
+    the same columns under different scales, so that each term of a sum of two kernels has its own.
 
     Args:
         manifolds: An embedding for each of some columns, or tuples of columns, by name or index, such as
             `{("lon", "lat"): LonLat(), "hour": Angles(period=24)}`.
         categories: Columns of numbers to treat as categories.
-        heads: How many copies of the columns it gives, each with scales of its own, for a sum of kernels.
 
     Attributes:
         columns: The schema.
         warp: The monotone map of each number.
         log_scale: One for each number, and then one for each group of features.
-        head_scale: How each head's (heads, scales + 1) depart from them. The last is for the whole head.
+        head_scale: How each head's (2, scales + 1) depart from them. The last is for the whole head.
         mixing: A linear map (width, width) that is added to the first head, unless that is over 64 wide.
 
     Example:
         >>> Table()({"size": [1.0, None, 4.0, 2.0], "colour": ["red", "blue", "red", "blue"]}).shape
-        torch.Size([4, 4])
+        torch.Size([4, 8])
     """
 
-    def __init__(
-        self, manifolds: Mapping[Any, nn.Module] | None = None, categories: Any = (), heads: int = 1
-    ) -> None:
+    def __init__(self, manifolds: Mapping[Any, nn.Module] | None = None, categories: Any = ()) -> None:
         super().__init__()
         self.columns = Columns(manifolds, categories)
-        self.heads, self.warp = checks.count(heads, "heads"), Warp()
+        self.warp = Warp()
         self.log_scale, self.head_scale, self.mixing = (nn.Parameter(torch.empty(0)) for _ in range(3))
 
     # ---- What the layers ask
@@ -58,9 +57,10 @@ class Table(TableReader):
         return bool(self.columns.schema)
 
     def learn(self, data: Any, weights: Any = None) -> None:
-        if self.columns.matches(data) and any(
-            parameter.any() for parameter in self.parameters(recurse=False)
-        ):
+        trained = any(parameter.any() for parameter in self.parameters(recurse=False))
+        has_codes = any(column.kind != cells.NUMBER for column in self.columns.schema)
+        is_encoded = isinstance(data, Tensor) or (has_codes and cells.is_numeric(data))
+        if (trained or is_encoded) and self.columns.matches(data):
             return
         self.columns.learn(data, weights)
         with torch.inference_mode(False), torch.no_grad():
@@ -101,7 +101,7 @@ class Table(TableReader):
         """Size the parameters for the schema. They stay the ones that an optimiser may hold."""
         numbers = len(self.columns.number_columns)
         scales, width = numbers + len(self.columns.groups), numbers + len(self.columns.feature_groups)
-        shapes = (scales,), (self.heads, scales + 1), (width * (width <= MIXED_WIDTH),) * 2
+        shapes = (scales,), (2, scales + 1), (width * (width <= MIXED_WIDTH),) * 2
         with torch.inference_mode(False):
             self.warp.resize(numbers)
             for parameter, shape in zip(self.parameters(recurse=False), shapes, strict=True):
@@ -111,9 +111,9 @@ class Table(TableReader):
         count, columns = numbers.shape[-1], torch.cat([self.warp(numbers), features], -1)
         logs = self.log_scale + HEAD_UNIT * self.head_scale[:, :-1] + self.head_scale[:, -1:]
         logs = torch.cat([logs[:, :count], logs[:, count:][:, self.columns.feature_groups]], 1)
-        # The later heads start wider, so that the heads do not all learn the same.
-        first, *others = (columns * (row / 2**k) for k, row in enumerate(logs.to(columns.dtype).exp()))
+        scales = logs.to(columns.dtype).exp()
+        first, second = columns * scales[0], columns * (scales[1] / 2)  # Equal heads would learn the same.
         if len(self.mixing):
             size = MIXING_UNIT / math.sqrt(len(self.mixing)) * self.head_scale[0, -1].exp()
             first = first + columns @ (size * self.mixing).to(columns.dtype)
-        return torch.cat([first, *others], -1)
+        return torch.cat([first, second], -1)

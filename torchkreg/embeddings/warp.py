@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 PIECES = 8
-PIECE_UNIT, BLEND_UNIT = 1 / 3, 0.2  # What a parameter of 1 does to a piece's log height, and to the blend.
+PIECE_UNIT, BLEND_UNIT = 0.3, 0.3  # What a parameter of 1 does to a piece's log height, and to the blend.
 
 
 class Warp(nn.Module):

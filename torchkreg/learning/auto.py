@@ -34,7 +34,7 @@ def auto_fit(
     Args:
         x: A data frame, a dict of columns or an array (n, columns), with any text, dates and missing cells.
         y: Targets (n,) or (n, ...), or labels (n,).
-        embedding: By default a `Table(heads=2)`. A dict gives its `manifolds`. A module is trained in place.
+        embedding: By default a `Table()`. A dict gives its `manifolds`. A module is trained in place.
         output: The geoopt manifold that the targets lie on.
         classify: Whether `y` holds labels. By default text, booleans and categoricals do, and numbers do not.
         sample_weight: (n,), as for `fit`.
@@ -47,14 +47,14 @@ def auto_fit(
         10
     """
     if embedding is None or isinstance(embedding, Mapping):
-        embedding = Table(embedding, heads=2)
+        embedding = Table(embedding)
     if checks.one_of(classify, "classify", (None, True, False)) is None:
         classify = holds_labels(y)
     if classify and output is not None:
         raise ValueError("y is taken for labels, which lie on no output manifold: pass classify=False")
     if classify:
         _require_classes(as_labels(y, weights=sample_weight))
-    kernel = TWO_HEADS if isinstance(embedding, Table) and embedding.heads == 2 else None
+    kernel = TWO_HEADS if isinstance(embedding, Table) else None
     layer = (
         KernelRidgeDiscriminant(embedding, kernel=kernel)
         if classify

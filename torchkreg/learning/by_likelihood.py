@@ -22,7 +22,7 @@ from torchkreg.tuning.patches import patches
 PATCH_ROWS, LEVEL_ROWS = 512, 2**13
 FIRST_ROWS = 2**11
 STEPS = 15, 45  # on random patches, and then on patches of neighbours
-PRIOR = 1.5  # The standard deviation of each coordinate's move. It keeps few rows from fitting their noise.
+PRIOR = 0.5  # The standard deviation of each coordinate's move. It keeps few rows from fitting their noise.
 SETTLED = 0.05
 
 

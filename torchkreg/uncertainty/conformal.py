@@ -13,6 +13,7 @@ from torchkreg.core.modules import evaluating, trainable
 from torchkreg.layers.base import KernelLayer, require_layer
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.learning.learn import FEW_PARAMETERS, ROWS_PER_PARAMETER
+from torchkreg.learning.relearning import can_start_afresh, relearned
 from torchkreg.uncertainty.nearness import Nearness, as_predicting
 from torchkreg.uncertainty.quantile import RankedScores
 from torchkreg.uncertainty.scale import ErrorScale
@@ -38,7 +39,8 @@ class Conformal:
 
     They are calibrated on the model's leave-one-out errors, so no data is held back. That happens on first
     use, and again whenever the model has changed. Sample weights count in the coverage. If the model was
-    fitted with groups, the coverage is for a row of a new group.
+    fitted with groups, the coverage is for a row of a new group. A `Table` that was learned from few rows
+    for each parameter is learned again without each fifth of them, which costs up to five fits.
 
     Args:
         model: The fitted layer, which is not copied.
@@ -56,9 +58,13 @@ class Conformal:
         require_layer(model, whole=True)
         self.model, self._cache = model, Cache()
         self.validation: Any = None
-        if validation is None:
-            _require_honest_errors(model)
-        else:
+        if validation is None and _is_flattered(model) and not can_start_afresh(model.embedding):
+            raise ValueError(
+                f"the embedding has {_count(model)} trainable parameters. If it was trained on these rows, "
+                "their leave-one-out errors are too small: pass validation=(x, y). If it never saw them, say "
+                "so with model.embedding.requires_grad_(False)"
+            )
+        if validation is not None:
             model.held_out(validation)
             self.validation = deepcopy([p.detach() if isinstance(p, Tensor) else p for p in validation])
 
@@ -109,12 +115,24 @@ class Conformal:
         model, distinct = self.model, as_predicting(self.model, distinct=True)
         return distinct.data, model.estimator().left_out(distinct, model.logs())
 
+    @property
+    def _relearns(self) -> bool:
+        return (
+            self.validation is None and _is_flattered(self.model) and can_start_afresh(self.model.embedding)
+        )
+
+    def _relearned(self) -> tuple[Tensor, Tensor]:
+        return self._calibration("relearned", lambda _: relearned(self.model))
+
     def _calibrate(
         self, nearness: Nearness, measure: Callable[[Tensor, Tensor], Tensor]
     ) -> tuple[ErrorScale, RankedScores]:
         data, predictions = self._left_out()
         targets, sizes = data.targets, measure(predictions, data.targets)
         scale = ErrorScale(nearness, sizes, lambda rows, others: measure(targets[rows], targets[others]))
+        if self._relearns:
+            rows, predictions = self._relearned()
+            return scale, self._ranked(measure(predictions, targets[rows]) / scale.left_out[rows], data[rows])
         if self.validation is None:
             return scale, self._ranked(sizes / scale.left_out, data)
         data = self.model.held_out(self.validation)
@@ -123,7 +141,10 @@ class Conformal:
 
     def _calibrate_classes(self, nearness: Nearness) -> tuple[Nearness, RankedScores]:
         model = self.model
-        if self.validation is None:
+        if self._relearns:
+            rows, outputs = self._relearned()
+            data = model.distinct()[rows]
+        elif self.validation is None:
             data, outputs = self._left_out()
         else:
             data = model.held_out(self.validation)
@@ -150,14 +171,15 @@ class Conformal:
             return self._cache.get(kind, lambda: calibrate(nearness), key)
 
 
-def _require_honest_errors(model: KernelLayer) -> None:
-    count = sum(p.numel() for p in trainable(model.embedding))
-    if count > FEW_PARAMETERS and count * ROWS_PER_PARAMETER > len(model.distinct()):
-        raise ValueError(
-            f"the embedding has {count} trainable parameters. If it was trained on these rows, their "
-            "leave-one-out errors are too small: pass validation=(x, y). If it never saw them, say so "
-            "with model.embedding.requires_grad_(False)"
-        )
+def _count(model: KernelLayer) -> int:
+    return sum(parameter.numel() for parameter in trainable(model.embedding))
+
+
+def _is_flattered(model: KernelLayer) -> bool:
+    """Whether training the embedding on the support could have made its leave-one-out errors much too small."""
+    count = _count(model)
+    trained = any(parameter.any() for parameter in trainable(model.embedding))
+    return trained and count > FEW_PARAMETERS and count * ROWS_PER_PARAMETER > len(model.distinct())
 
 
 def _differences(a: Tensor, b: Tensor) -> Tensor:

@@ -111,6 +111,7 @@ class History(RuleBasedStateMachine):
         if into_fitted:
             other.fit(*self.case.data(seed, 12)).predict(QUERY)
         other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        other.kernel = other.kernel  # Otherwise the next `fit` of a ridge would choose one.
         self.replace(other)
 
     @rule(how=st.sampled_from([copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]))

@@ -1,5 +1,3 @@
-from unittest.mock import Mock
-
 import geoopt
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from tests.shared_data import held_out_predictions, load
 from torchkreg import KernelRidge, KernelRidgeDiscriminant, RateRule, embeddings, manifolds
 from torchkreg.datasets import hidden_sphere, holder_regression, two_class_mixture
 from torchkreg.solvers import choice
-from torchkreg.solvers.conjugate_gradients import HELD_OUT_FOLDS, ConjugateGradients, folds
 from torchkreg.solvers.single_penalties import SinglePenalties
 from torchkreg.tuning import ridge as ridge_tuning
 from torchkreg.tuning.path import errors_of, measure
@@ -63,9 +60,7 @@ def test_constant_targets_and_two_rows():
     assert KernelRidge().fit(x[:2], y[:2]).predict(x).isfinite().all()
 
 
-def test_detail_that_a_small_sample_cannot_show_is_found(monkeypatch):
-    monkeypatch.setattr(ridge_tuning, "FIRST_ROWS", 128)
-    monkeypatch.setattr(ridge_tuning, "WHOLE_ROWS", 250)
+def test_detail_that_a_small_sample_cannot_show_is_found():
     x = torch.rand(1200, dtype=torch.float64)
     query, truth = torch.linspace(0, 1, 500).double(), lambda t: (900 * t).sin() + 2 * t
     model = KernelRidge().fit(x, truth(x) + 0.3 * torch.randn(1200))
@@ -76,9 +71,8 @@ def test_detail_that_a_small_sample_cannot_show_is_found(monkeypatch):
 @pytest.mark.parametrize("penalty", [None, "gcv", 0.03])
 def test_selection_beyond_the_exact_solver(monkeypatch, rows, solver, penalty):
     (x, y), options = sample(rows + 500, 6, 1, noise=0.2), {"penalty": penalty, "max_rank": 150}
-    monkeypatch.setattr(ridge_tuning, "FIRST_ROWS", 100)
-    monkeypatch.setattr(ridge_tuning, "WHOLE_ROWS", 200)
     monkeypatch.setitem(choice.SIZES, "cpu", choice.Sizes(100, 500, 600, 800))
+    monkeypatch.setattr(ridge_tuning, "DENSE_ROWS", 250)
     model = KernelRidge(**options).fit(x[:rows], y[:rows])
     errors = [
         (dense.predict(x[rows:], x[:rows], y[:rows], h, 0.03) - y[rows:]).square().mean() for h in (2, 3, 4)
@@ -128,7 +122,7 @@ def test_temperature():
     predictions = held_out_predictions(
         lambda: KernelRidge(embeddings.LonLat()), data[["lon", "lat"]], data.temp_9397
     )
-    assert np.sqrt(np.mean((predictions - data.temp_9397) ** 2)) <= 1.97
+    assert np.sqrt(np.mean((predictions - data.temp_9397) ** 2)) <= 1.60
 
 
 def test_magsat():
@@ -171,29 +165,9 @@ def test_a_walk_leaves_either_plateau(guess):
     assert 0.5 < ridge_tuning.walk(scores, guess, 1e-12, 1e6)[0] < 2
 
 
-def test_held_out_and_left_out_losses_are_compared_in_one_unit(monkeypatch):
-    monkeypatch.setitem(choice.SIZES, "cpu", choice.Sizes(40, 80, 600, 800))
-    x, y = sample(500, 3, 1, noise=0.3)
-    model = KernelRidge(bandwidth=1, penalty=1).fit(x, y)
-    problem = problem_of(model)
-    problem.values[folds(problem, HELD_OUT_FOLDS) == 0] *= 3
-    losses = []
-    for bandwidths in [(8, 0.3), (0.3, 8)]:
-        tuner = ridge_tuning.Tuner(
-            problem, lambda _: lambda f, rows: (f - problem.values[rows]).square().sum(2), None, None, Mock()
-        )
-        trial = ridge_tuning.Sample(tuner, torch.arange(500))
-        losses.append({h: trial.at(h, 1.0).loss for h in bandwidths})
-        assert len(trial.units) == 2
-    held = [trial._loss(ConjugateGradients(trial.problem.at(h), 1.0)) for h in (8, 0.3)]
-    for loss in losses:
-        assert loss[8] / loss[0.3] == pytest.approx(held[0] / held[1], rel=0.01)
-
-
 def test_fine_detail_in_few_dimensions_outlasts_the_centres(monkeypatch):
-    monkeypatch.setattr(ridge_tuning, "FIRST_ROWS", 250)
-    monkeypatch.setattr(ridge_tuning, "WHOLE_ROWS", 300)
     monkeypatch.setitem(choice.SIZES, "cpu", choice.Sizes(100, 500, 600, 1000))
+    monkeypatch.setattr(ridge_tuning, "DENSE_ROWS", 250)
     x, query = torch.rand(1200, dtype=torch.float64), torch.linspace(0, 1, 500).double()
     model = KernelRidge(max_rank=40).fit(x, (300 * x).sin() + 0.3 * torch.randn(1200))
     assert model.report.solver == "cg"

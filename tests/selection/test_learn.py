@@ -13,7 +13,7 @@ import torchkreg as tk
 from tests import shared_data
 from torchkreg import KernelRidge, KernelRidgeDiscriminant, learn_embedding
 from torchkreg.embeddings import LonLat, LowRank, Scale
-from torchkreg.learning import learn, optimisers
+from torchkreg.learning import by_likelihood, learn, optimisers
 from torchkreg.learning.subsets import Rows
 
 X, Y, _ = tk.datasets.hidden_sphere(400, noise_columns=3)
@@ -126,8 +126,10 @@ def test_numbers_that_were_given_stay():
 @pytest.mark.parametrize("layer", [tk.ExtrinsicSmoother, KernelRidge])
 def test_more_rows_than_a_search_takes(layer, monkeypatch):
     monkeypatch.setattr(learn, "SCORED_ROWS", 250)
-    monkeypatch.setattr(learn, "SMOOTHER", learn._Sizes(150, 350, 0))
-    monkeypatch.setattr(learn, "RIDGE", learn._Sizes(200, 200, 0))
+    monkeypatch.setattr(learn, "FIRST_ROWS", 150)
+    monkeypatch.setattr(learn, "LAST_ROWS", 350)
+    monkeypatch.setattr(by_likelihood, "PATCH_ROWS", 100)
+    monkeypatch.setattr(by_likelihood, "LEVEL_ROWS", 300)
     model = learn_embedding(layer(Scale(6)).fit(X, Y))
     assert len(model.support_inputs) == 400
     assert error(model) < 1.3 * ORACLE

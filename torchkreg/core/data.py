@@ -54,6 +54,11 @@ class Data:
         return replace(self, inputs=inputs, targets=targets)
 
 
+def has_repeats(groups: Tensor | None) -> bool:
+    """Whether any two rows share a group. Otherwise the groups say nothing."""
+    return groups is not None and len(groups.unique()) < groups.numel()
+
+
 def stand_ins(rows: Tensor, weights: Tensor) -> Tensor:
     """`rows` (..., n, ...), in which each row of weight 0 repeats the heaviest of `weights` (..., n)."""
     dim, weights = weights.ndim - 1, weights.to(rows.device)[(..., *[None] * (rows.ndim - weights.ndim))]

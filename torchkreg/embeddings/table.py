@@ -75,11 +75,7 @@ class Table(TableReader):
         return self.columns.encode(data, name, weights)
 
     def arguments(self) -> dict[str, Any]:
-        return {
-            "columns": self.columns.manifold_keys,
-            "categories": self.columns.categories,
-            "heads": self.heads,
-        }
+        return {"columns": self.columns.manifold_keys, "categories": self.columns.categories}
 
     def forward(self, x: Any) -> Tensor:
         """Points (..., D) from a data frame, a dict of columns or an array, or from `encode`d rows."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchkreg.core import checks
 from torchkreg.core.cache import digest
-from torchkreg.core.data import Data
+from torchkreg.core.data import Data, has_repeats
 from torchkreg.core.kernels import (
     KERNELS,
     SMOOTHEST_FIRST,
@@ -179,12 +179,13 @@ class KernelRidge(KernelLayer):
 
     def likelihood(self, embedded: Embedded, rows: Tensor, groups: bool = True) -> Likelihood:
         """That of patches `rows` (B, b) of `embedded`, for any points and hyperparameters."""
-        ids = embedded.data.groups[rows] if groups and embedded.data.groups is not None else None
+        ids = embedded.data.groups
+        ids = ids[rows] if groups and ids is not None and has_repeats(ids) else None
         values, pooled = embedded.support.values.double()[rows], self.output is not None or self.POOLS_TARGETS
         return Likelihood(values, embedded.weights[rows], ids, self.intercept, pooled)
 
     def kernels(self, given: dict[str, float]) -> tuple[Kernel, ...]:
-        """Those that `choose` picks among. A bandwidth means something only for the kernel it was given for."""
+        """Those that `choose` picks among. A given bandwidth has a meaning for one kernel alone."""
         if not self.chooses_kernel or "bandwidth" not in self.rules:
             return (self.kernel,)
         follows_rule = self.rules["bandwidth"] is not None or self.rules.get("penalty") == "hori"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkreg.core import checks
+from torchkreg.core.data import has_repeats
 from torchkreg.core.modules import Snapshot, evaluating, tensors_of, trainable
 from torchkreg.core.statistics import mean_and_error
 from torchkreg.layers.base import KernelLayer, require_layer
@@ -123,7 +124,7 @@ def _by_likelihood(model: KernelRidge, embedding: nn.Module, given: dict[str, fl
         choice = maximise_likelihood(model, embedding, given, factors, steps)
     if low_rank is not None:
         choice = maximise_likelihood(model, embedding, given, factors, steps)
-    if len(model.kernels(given)) == 1 and data.groups is None and not any(model.rules.values()):
+    if len(model.kernels(given)) == 1 and not has_repeats(data.groups) and not any(model.rules.values()):
         return choice
     with torch.no_grad(), evaluating(embedding):  # The likelihood has not settled what is left to choose.
         return model.choose(model.embed_data(data, data.groups, True), given)

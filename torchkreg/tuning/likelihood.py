@@ -71,11 +71,11 @@ class Likelihood:
 
 
 class _Gram(torch.autograd.Function):
-    """K (B, b, b) among points (B, b, D). Autograd would keep every step of the profile, at twice the time."""
+    """K (B, b, b) among points (B, b, D). Autograd would keep every step of the profile."""
 
     @staticmethod
     def forward(ctx: Any, points: Tensor, kernel: Kernel) -> Tensor:
-        points = points - points.mean(-2, keepdim=True)
+        points = points - column_means(points)
         squares = squared_distances(points, points)
         matrices = from_logs(kernel.log_profile(squares))
         if ctx.needs_input_grad[0]:

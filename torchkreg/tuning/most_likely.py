@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchkreg.core.data import has_repeats
 from torchkreg.core.errors import ConvergenceError
 from torchkreg.core.kernels import Kernel
+from torchkreg.core.statistics import column_means
 from torchkreg.solvers import Problem
 from torchkreg.tuning.bandwidths import spacing, spread
 from torchkreg.tuning.descent import descend
@@ -38,18 +40,22 @@ def most_likely(
     bandwidth: float | None,
     penalty: float | None,
     step: Callable[[], object],
-) -> Candidate:
-    """Choose among `kernels`, smoothest first, and whichever number is None. `step` reports progress."""
-    points, (n, width) = problem.operator.points.detach(), problem.operator.points.shape
+) -> list[Candidate]:
+    """The best of `kernels`, with whichever number is None, and then the first of them if that is another.
+
+    The `kernels` come smoothest first. `step` reports progress.
+    """
+    points = problem.operator.points.detach() - column_means(problem.operator.points)
+    n, width = len(points), int(points.any(0).sum())
     size = n if n <= WHOLE_ROWS else int(np.clip(ROWS_PER_COLUMN * width, *PATCH_ROWS))
     rows, radius, weight = patches(points, size, LEVEL_ROWS), spread(points), problem.total_weight
-    groups = None if problem.groups is None else problem.groups[rows]
+    groups = problem.groups[rows] if problem.groups is not None and has_repeats(problem.groups) else None
     likelihood = Likelihood(
         problem.values.detach()[rows], problem.weights.detach()[rows], groups, problem.intercept, True
     )
     wide = Candidate(math.inf, kernels[0], bandwidth or radius / 2, penalty or START_PENALTY * weight / n)
     if likelihood.is_flat:
-        return wide
+        return [wide]
     gap, points = spacing(points), points[rows]
     limits = [
         (bandwidth, bandwidth) if bandwidth else (gap / 4, WIDEST * radius),
@@ -78,10 +84,10 @@ def most_likely(
     if bandwidth is None and (narrow := 2 * gap) < best.bandwidth / 4:
         other = nearest(wide._replace(bandwidth=narrow), best.bandwidth / 2)
         best = other if other.loss < best.loss - EVIDENCE else best
-    previous = best
+    smoothest = previous = best
     for kernel in kernels[1:]:
         other = nearest(previous._replace(kernel=kernel))
         if not other.loss < previous.loss:
             break
         best, previous = other if other.loss < best.loss - EVIDENCE else best, other
-    return best
+    return [best] if best is smoothest else [best, smoothest]

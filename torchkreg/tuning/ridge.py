@@ -1,7 +1,7 @@
 """Choose a ridge's kernel, bandwidth and penalty.
 
 The marginal likelihood chooses all three. It trusts the kernel to be right, and leave-one-out does not, so
-that then moves the two numbers to its own nearest minimum, wherever it costs no more than a few fits.
+wherever that is cheap, it may return to the Gaussian, and moves the two numbers to its own nearest minimum.
 """
 
 import math
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from torchkreg.core.data import has_repeats
 from torchkreg.core.errors import ConvergenceError
 from torchkreg.core.kernels import Kernel
 from torchkreg.core.progress import progress
@@ -20,10 +21,8 @@ from torchkreg.tuning.most_likely import PENALTIES, Candidate, most_likely
 from torchkreg.tuning.path import HORI_COUNT, HORI_STEP, Errors, hori_penalty, measure
 
 SPECTRUM_ROWS = 1000  # Past here, factors for a few penalties are quicker than an eigendecomposition.
-DENSE_ROWS, WALK_ROWS = (
-    2**11,
-    2**17,
-)  # The most on which leave-one-out moves the bandwidth: at any rank, at low.
+# The most rows on which leave-one-out moves the bandwidth: at any rank, and at low rank.
+DENSE_ROWS, WALK_ROWS = 2**12, 2**17
 ROUGH = 1e-3  # The tolerance that is enough to compare candidates.
 CG_ITERATIONS = 100  # A candidate that needs more is passed over, so that the final solve converges.
 WORTHWHILE = 2e-3  # The share of the loss that repays trying a bandwidth between two steps.
@@ -36,7 +35,7 @@ Scores = Callable[[list[float]], list[float]]  # from logarithms to their losses
 
 @dataclass
 class Tuner:
-    """`rule` is "leave_one_out", "gcv", "hori", or None for a given penalty. `errors` scores the `problem`."""
+    """`rule` is "leave_one_out", "gcv", "hori", or None for a given penalty."""
 
     problem: Problem
     errors: Errors
@@ -52,16 +51,18 @@ class Tuner:
             if bandwidth is not None and self.rule == "hori":
                 best = Candidate(0.0, kernels[0], bandwidth, HORI_STEP)
             else:
-                best = most_likely(self.problem, kernels, bandwidth, penalty, self.bar.update)
-                best = self._refined(best, moves=bandwidth is None)
+                starts = most_likely(self.problem, kernels, bandwidth, penalty, self.bar.update)
+                best = self._refined(starts, moves=bandwidth is None)
         if self.rule == "hori":
             solver = choose(self.problem.at(best.bandwidth, best.kernel), HORI_STEP, self.solver)
             return best._replace(penalty=hori_penalty(solver, self.errors))
         return best
 
-    def _refined(self, start: Candidate, moves: bool) -> Candidate:
-        if moves and self._is_cheap(start):
-            self._try(start)
+    def _refined(self, starts: list[Candidate], moves: bool) -> Candidate:
+        if moves and self._is_cheap(starts[0]):
+            for start in starts:
+                self._try(start)
+            self.tried = [start := self._best]
 
             def scores(logs: list[float]) -> list[float]:
                 return [self._step_to(math.exp(log)) for log in logs]
@@ -70,10 +71,10 @@ class Tuner:
             bandwidth, hoped = walk(scores, here, here / REACH, here * REACH, ratio=STEP)
             if hoped < (1 - WORTHWHILE) * self._best.loss:
                 self._step_to(bandwidth)
-        elif moves and self.rule != "gcv" and self.problem.groups is None:
-            return start
+        elif moves and self.rule != "gcv" and not has_repeats(self.problem.groups):
+            return starts[0]
         else:  # The likelihood knows neither GCV nor what a model loses on a new group.
-            self._try(start)
+            self._try(starts[0])
         if not math.isfinite(self._best.loss):
             raise ConvergenceError(
                 "no candidate gave a finite left-out error; pass a larger penalty, or None"

@@ -176,7 +176,7 @@ def _count(model: KernelLayer) -> int:
 
 
 def _is_flattered(model: KernelLayer) -> bool:
-    """Whether training the embedding on the support could have made its leave-one-out errors much too small."""
+    """Whether training the embedding on the support could have flattered its leave-one-out errors."""
     count = _count(model)
     trained = any(parameter.any() for parameter in trainable(model.embedding))
     return trained and count > FEW_PARAMETERS and count * ROWS_PER_PARAMETER > len(model.distinct())

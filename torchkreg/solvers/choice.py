@@ -1,38 +1,25 @@
-"""Choose a solver from the number of rows and the measured rank."""
-
-from typing import NamedTuple
-
-import torch
+"""Choose a solver from the sizes and the measured rank."""
 
 from torchkreg.core.sampling import shuffled
 from torchkreg.solvers import exact, memory
+from torchkreg.solvers.averaged import Averaged
 from torchkreg.solvers.base import Gathered, Solver
 from torchkreg.solvers.conjugate_gradients import ConjugateGradients, largest_rank
 from torchkreg.solvers.low_rank import DEFAULT_RANK, LowRank
 from torchkreg.solvers.nystrom import Nystrom
 from torchkreg.solvers.pivoting import pivoted_cholesky
 from torchkreg.solvers.problem import Problem
+from torchkreg.solvers.sizes import SIZES, Sizes, sizes_for
+
+__all__ = ["SIZES", "SOLVERS", "Sizes", "choose", "needs_centres", "sizes_for"]
 
 SOLVERS: dict[str, type[Solver]] = {
-    solver.name: solver for solver in (exact.Exact, LowRank, ConjugateGradients, Nystrom)
+    solver.name: solver for solver in (exact.Exact, LowRank, ConjugateGradients, Nystrom, Averaged)
 }
 PROBE_ROWS, FEW_COLUMNS, NEGLIGIBLE = 512, 4, 1e-9
-
-
-class Sizes(NamedTuple):
-    """The most rows for each choice."""
-
-    small: int  # Exact, without measuring the rank.
-    exact: int
-    low_rank: int
-    cg: int
-
-
-SIZES = {"cpu": Sizes(1024, 10_000, 2**15, 2**17), "cuda": Sizes(4096, 2**15, 2**18, 2**20)}
-
-
-def sizes_for(device: torch.device) -> Sizes:
-    return SIZES.get(device.type, SIZES["cuda"])
+# A pass costs each pair its columns of points and of values, and this many more operations for the kernel.
+# Forty passes and a Cholesky factor then cost the same at `Sizes.exact` rows when a pair costs EVEN.
+KERNEL_COST, EVEN = 20, 80
 
 
 def needs_centres(problem: Problem) -> bool:
@@ -45,6 +32,17 @@ def needs_centres(problem: Problem) -> bool:
     entries = operator.block(points[::2], points[1::2]).detach()
     # Skipping goes by whole blocks, and only helps in few dimensions, where it leaves a few times too many.
     return points.shape[1] > FEW_COLUMNS or 3 * (entries > NEGLIGIBLE).double().mean().item() * n**2 > most**2
+
+
+def suits_exact(problem: Problem, tuning: bool) -> bool:
+    """Whether the exact solver is affordable with gradients, or at least quicker than iterating."""
+    n, operator = problem.size, problem.operator
+    most = sizes_for(problem.device).exact // (2 if tuning else 1)
+    matrices = memory.capacity(problem.device) / 2 / (8 * n * n)
+    pair = KERNEL_COST + operator.points.shape[1] + problem.values.shape[1]
+    affordable = n <= most and matrices >= exact.GRAPH_MATRICES
+    quicker = not tuning and n <= most * pair / EVEN and matrices >= 2 * exact.SOLVE_MATRICES
+    return operator.ranks.size == 1 and (affordable or quicker)
 
 
 def choose(problem: Problem, penalty: float, name: str | None = None, tuning: bool = False) -> Solver:
@@ -61,12 +59,12 @@ def choose(problem: Problem, penalty: float, name: str | None = None, tuning: bo
             else solver(problem, penalty)
         )
     if needs_centres(problem):
-        return Nystrom(problem, penalty)
+        nystrom = Nystrom(problem, penalty)
+        return nystrom if nystrom.harmless else Averaged(problem, penalty)
     if n > sizes.low_rank:
         nystrom = Nystrom(problem, penalty, patience=1 / 4)
         return nystrom if nystrom.converged else ConjugateGradients(problem, penalty)
-    dense = not sharded and n <= sizes.exact // (2 if tuning else 1)
-    dense = dense and 8 * exact.GRAPH_MATRICES * n * n <= memory.capacity(problem.device) / 2
+    dense = suits_exact(problem, tuning)
     limit = problem.limits.max_rank or min(DEFAULT_RANK, largest_rank(n, problem.device))
     limit, goal = min(limit, n // (2 if tuning else 3)), problem.limits.tolerance * penalty
     factor = pivoted_cholesky(problem.operator, problem.weights, goal, limit, 1 / 8 if dense else 1 / 4)

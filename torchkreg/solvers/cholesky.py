@@ -55,7 +55,11 @@ def _upper_factor(
 
 def inverse_root(operator: KernelOperator, noise: Tensor, narrow: bool) -> Tensor:
     """The triangular Z with Z Z′ = (K + diag(noise))⁻¹, in float32 if `narrow`."""
-    root = _upper_factor(operator, noise, narrow).triu_()
+    return _inverted(_upper_factor(operator, noise, narrow))
+
+
+def _inverted(upper: Tensor) -> Tensor:
+    root = upper.triu_()
     # Torch has no triangular inverse, and solving for the identity takes three times the work.
     for start in range(0, len(root), PANEL):
         stop = start + PANEL
@@ -81,15 +85,22 @@ class Cholesky:
         self.operator, self.noise = operator, noise
         rough = noise.is_cpu and len(noise) >= ROUGH_ROWS
         self.rough = rough and bool((1 / noise).sum() <= ROUGH_CONDITION and noise.max() < 1e20)
-        self.factors = Cache()
+        self.factors, self.factored = Cache(), False
 
     def __call__(self, right_hand_side: Tensor) -> Tensor:
         if self.rough and right_hand_side.shape[1] <= ROUGH_COLUMNS:
             solution = _refined(*self.factor(True), right_hand_side)
             if solution is not None:
                 return solution
-        self.rough = False
+        self.rough, self.factored = False, True
         return substitute(self.factor(False)[0], right_hand_side)
+
+    def inverse_root(self) -> Tensor:
+        """In float64, from a copy of the factor if a solve has made that."""
+        if not self.factored:
+            return inverse_root(self.operator, self.noise, False)
+        upper = self.factor(False)[0].mT
+        return _inverted(memory.empty(len(upper), len(upper), upper.device).copy_(upper))
 
     def factor(self, rough: bool) -> tuple[Tensor, list[Tensor]]:
         """The factor, whose upper triangle is never written, and if it is `rough` the float64 panels."""

@@ -11,8 +11,9 @@ from torchkreg.core.errors import ConvergenceError
 from torchkreg.core.sampling import seeded
 from torchkreg.solvers import pivoting
 from torchkreg.solvers.base import Block, Solution, Solver, Sweep
-from torchkreg.solvers.krylov import Outcome, Systems
+from torchkreg.solvers.krylov import Outcome, Solvable, Systems
 from torchkreg.solvers.pivoting import Factor, pivoted_cholesky
+from torchkreg.solvers.preconditioner import WIDTH, needs_patches
 from torchkreg.solvers.problem import (
     LEAST_WEIGHT,
     Limits,
@@ -25,11 +26,14 @@ from torchkreg.solvers.problem import (
 
 FOLDS = 10
 HELD_OUT_FOLDS = 5  # A sweep scores one of this many.
-FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The default preconditioner's largest size.
-RANK_PER_ROOT = 8  # At this rank over √n, making the preconditioner costs about as much as iterating.
+FACTOR_ELEMENTS = {"cpu": 10**8, "cuda": 10**9}  # The most float64 numbers in each default factor.
+# A rank of c √n costs a fixed number of passes. At the balanced rank, as many as iterating does.
+FIRST_RANK, BALANCED_RANK, LAST_RANK = 3, 8, 40
+# Patches of √n rows cost about ten passes. In fewer dimensions than this, smaller ones screen as well.
+PATCH_COLUMNS = 8
 # Iterations grow as the root of the factor's mean error over the penalty. Past this ratio, they cost more
-# than a factor of five times the rank.
-HARD = 15
+# than twice the rank does. Beside patches, doubling must also divide the error by STEEP.
+HARD, STEEP = 15, 3
 PENALTIES_AT_ONCE, BAND = 16, 20
 
 
@@ -46,7 +50,7 @@ def folds(problem: Problem, count: int) -> Tensor:
 
 
 class ConjugateGradients(Solver):
-    """n² operations for each iteration, and n · rank numbers for the preconditioner.
+    """n² operations for each iteration, and about n √n numbers for the preconditioner.
 
     Exact leave-one-out would take a solve for each row, so tenfold cross-validation stands in for it.
     """
@@ -64,23 +68,45 @@ class ConjugateGradients(Solver):
         pivoting.require_room(rows, min(rows, limits.max_rank or 0), device)
 
     @cached_property
+    def _preconditioning(self) -> tuple[Factor, bool]:
+        """The factor, whose rank doubles for as long as that pays, and whether it needs patches too."""
+        problem, factor, n, penalty = self.problem, self._given, self.problem.size, self.penalty
+        operator, weights, asked = problem.operator, problem.weights.detach(), problem.limits.max_rank
+        most = min(n, asked or max(16, min(largest_rank(n, problem.device), int(LAST_RANK * n**0.5), n // 2)))
+        rank = most if asked else min(most, int(FIRST_RANK * n**0.5))
+        self._given = None  # Its memory may be needed.
+        if factor is None or not (factor.converged or len(factor.rows) >= rank):
+            factor = pivoted_cholesky(operator, weights, penalty, rank, begun=factor)
+        local = not factor.converged and needs_patches(operator, factor, weights / penalty)
+        while not factor.converged:
+            rank, hard = len(factor.rows), factor.error > HARD * n * penalty
+            if local:
+                gained = operator.total(factor.rows[rank // 2 :].square().sum(0) @ weights).item()
+                hard = hard and gained > (STEEP - 1) * factor.error
+            wanted = min(most, max(2 * rank * hard, 0 if local else int(BALANCED_RANK * n**0.5)))
+            if wanted < 1.25 * rank:
+                break
+            factor = pivoted_cholesky(operator, weights, penalty, wanted, begun=factor)
+        return factor, local and not factor.converged
+
+    @property
     def factor(self) -> Factor:
-        problem, given, n = self.problem, self._given, self.problem.size
-        balanced = int(RANK_PER_ROOT * n**0.5)
-        rank = problem.limits.max_rank or max(16, min(largest_rank(n, problem.device), balanced))
-        if given is None or not (given.converged or len(given.rows) >= rank):
-            given = pivoted_cholesky(problem.operator, problem.weights, self.penalty, min(n, rank))
-        most = problem.limits.max_rank or min(largest_rank(n, problem.device), 5 * balanced, n // 2)
-        if given.converged or given.error <= HARD * n * self.penalty or most < 1.5 * len(given.rows):
-            return given
-        self._given = given = None  # Its memory is needed.
-        return pivoted_cholesky(problem.operator, problem.weights, n * self.penalty, most)
+        return self._preconditioning[0]
+
+    def systems(
+        self, precision: Tensor, scales: Tensor | None = None, absent: Tensor | None = None
+    ) -> Solvable:
+        problem, (factor, local) = self.problem, self._preconditioning
+        room = 2 * largest_rank(len(problem) * (1 if absent is None else len(absent)), problem.device)
+        wanted = problem.size**0.5 * min(1, problem.operator.points.shape[1] / PATCH_COLUMNS)
+        patch = max(1, min(int(wanted), room // WIDTH)) if local else 0
+        return Systems(problem.operator, factor, patch, precision, scales, absent)
 
     @cached_property
-    def _system(self) -> Systems:
-        return Systems(self.problem.operator, self.factor, self.problem.weights.detach() / self.penalty)
+    def _system(self) -> Solvable:
+        return self.systems(self.problem.weights.detach() / self.penalty)
 
-    def _inverse(self, systems: Systems, outcomes: list[Outcome]) -> Callable[[Tensor], Tensor]:
+    def _inverse(self, systems: Solvable, outcomes: list[Outcome]) -> Callable[[Tensor], Tensor]:
         """The bordered inverse for each of the systems. Failing to converge is an error."""
         problem, limits = self.problem, self.problem.limits
 
@@ -118,9 +144,7 @@ class ConjugateGradients(Solver):
         held = fold == fold.unique()[:, None]
         noise = penalty / problem.weights.masked_fill(held, LEAST_WEIGHT)
         with torch.no_grad():
-            inverse = self._inverse(
-                Systems(operator, self.factor, problem.weights / penalty, absent=held), []
-            )
+            inverse = self._inverse(self.systems(problem.weights / penalty, absent=held), [])
             coefficients = fit_rows(problem, inverse)
         coefficients = with_gradient(problem, noise, coefficients, None, inverse)
         result = torch.empty_like(problem.values)
@@ -129,7 +153,7 @@ class ConjugateGradients(Solver):
         return result
 
     def sweep(self) -> Sweep:
-        return HeldOutSweep(self.problem, self.factor)
+        return HeldOutSweep(self)
 
 
 class HeldOutSweep:
@@ -138,8 +162,9 @@ class HeldOutSweep:
     The degrees of freedom are Hutchinson's estimate from one random probe, scaled up to all the rows.
     """
 
-    def __init__(self, problem: Problem, factor: Factor) -> None:
-        self.problem, self.factor, self.held = problem, factor, folds(problem, HELD_OUT_FOLDS) == 0
+    def __init__(self, solver: ConjugateGradients) -> None:
+        self.problem, self.systems = solver.problem, solver.systems
+        self.held = folds(self.problem, HELD_OUT_FOLDS) == 0
         self._freedom: dict[float, float] = {}
 
     def blocks(self, penalties: Tensor) -> Iterator[Block]:
@@ -158,7 +183,7 @@ class HeldOutSweep:
     def _residuals(self, penalties: Tensor) -> Tensor:
         problem, operator, training = self.problem, self.problem.operator, ~self.held
         weights, middle = problem.weights.masked_fill(self.held, LEAST_WEIGHT), penalties.log().mean().exp()
-        systems = Systems(operator, self.factor, weights / middle, middle / penalties)
+        systems = self.systems(weights / middle, middle / penalties)
         signs = torch.randint(2, (len(problem), 1), generator=seeded(), device="cpu")
         probe = (2 * signs.to(problem.device) - 1) * (training / problem.weights.sqrt())[:, None]
 

@@ -1,5 +1,6 @@
 """The dense solver: a Cholesky factor for one penalty, and an eigendecomposition for many."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ SOLVE_MATRICES, SWEEP_MATRICES, GRAPH_MATRICES = 1, 5, 10  # How many n × n mat
 
 def require_room(rows: int, matrices: int, device: torch.device) -> None:
     advice = "leave solver as None, or use 'low_rank', 'cg' or 'nystrom' on a fitted support"
+    advice = f"work under torch.no_grad(), {advice}" if matrices == GRAPH_MATRICES else advice
     memory.require(matrices * rows**2, device, f"the exact solver on {rows:,} rows", advice)
 
 
@@ -117,7 +119,10 @@ class Exact(Solver):
         graph = needs_graph(*operator.tensors, penalty, problem.weights)
         if not (is_traced() or graph or needs_graph(problem.values)):
             require_room(len(problem), SOLVE_MATRICES, problem.device)
-            return problem.values - SinglePenalties(problem).at(penalty.item())[1][0]
+            # The penalty may have been through its logarithm.
+            same = math.isclose(penalty.item(), self.penalty, rel_tol=1e-14)
+            root = self.cholesky.inverse_root() if same else None
+            return problem.values - SinglePenalties(problem).at(penalty.item(), root)[1][0]
         require_room(len(problem), GRAPH_MATRICES if graph else SWEEP_MATRICES, problem.device)
         system = operator.block(operator.points, operator.points)
         return dense_left_out(problem, Dense(system + (penalty / problem.weights).diag(), is_concrete()))

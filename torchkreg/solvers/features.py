@@ -18,14 +18,16 @@ STRIP = 128
 
 
 def gram(rows: Tensor) -> Tensor:
-    """rows · rows′ for (r, n). Torch has no symmetric product, so only the lower strips are multiplied."""
-    if len(rows) <= 2 * STRIP or rows.requires_grad:
+    """rows · rows′ for (..., r, n). Torch has no symmetric product, so only lower strips are multiplied."""
+    size = rows.shape[-2]
+    if size <= 2 * STRIP or rows.requires_grad:
         return rows @ rows.mT
-    lower = rows.new_zeros(len(rows), len(rows))
-    for start in range(0, len(rows), STRIP):
+    square = rows.new_empty(*rows.shape[:-1], size)
+    for start in range(0, size, STRIP):
         stop = start + STRIP
-        torch.mm(rows[start:stop], rows[:stop].mT, out=lower[start:stop, :stop])
-    return lower.tril_() + lower.tril(-1).mT
+        square[..., start:stop, :stop] = strip = rows[..., start:stop, :] @ rows[..., :stop, :].mT
+        square[..., :start, start:stop] = strip[..., :start].mT
+    return square
 
 
 class Features:

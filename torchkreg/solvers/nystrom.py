@@ -17,6 +17,9 @@ CENTRES = {"cpu": 2**11, "cuda": 2**13}  # The default limit.
 SAMPLE_ROWS = 2**14  # Centres are pivots among at least this many rows.
 SLACK = 1e3  # Rows outside the sample are fitted less well, so the full tolerance on it would buy nothing.
 ADEQUATE = 0.1  # Centres with this kernel error are preferred to conjugate gradients.
+# The kernel's mean error over the penalty is about what the centres add to the squared error, over the
+# noise's variance. Up to this, they are preferred to an average of parts.
+HARMLESS = 0.01
 
 
 def _rank_and_sample(rows: int, limits: Limits, device: torch.device) -> tuple[int, int]:
@@ -47,6 +50,7 @@ class Nystrom(Solver):
         )
         self.features = Features(problem, factor, sample)
         self.converged = factor.converged or factor.error <= ADEQUATE * scaled
+        self.harmless = factor.converged or factor.error <= HARMLESS * size * penalty
         self.centres = self.features.centres
 
     @classmethod

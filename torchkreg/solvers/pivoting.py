@@ -30,11 +30,17 @@ def require_room(rows: int, rank: int, device: torch.device) -> None:
 
 @torch.no_grad()
 def pivoted_cholesky(
-    operator: KernelOperator, weights: Tensor, goal: float, max_rank: int, patience: float = 1.0
+    operator: KernelOperator,
+    weights: Tensor,
+    goal: float,
+    max_rank: int,
+    patience: float = 1.0,
+    begun: Factor | None = None,
 ) -> Factor:
     """Add pivots until the remainder's weighted trace is at most `goal`. Repeatable, and without a graph.
 
     Past the share `patience` of `max_rank`, it gives up once the error falls too slowly to reach the goal.
+    It goes on from a factor that is `begun`.
     """
     points, n, device, peak = operator.points, len(weights), weights.device, operator.diagonal
     require_room(n, max_rank, device)
@@ -42,7 +48,10 @@ def pivoted_cholesky(
     offers = [min(CANDIDATES, count) for count in operator.counts]
     remainder, pivots = weights.new_full((n,), peak), [torch.zeros(0, dtype=torch.int64, device=device)]
     error = start = operator.total(weights @ remainder).item()
-    goal, generator = max(goal, ROUNDING * start), torch.Generator(device).manual_seed(0)
+    if begun is not None:
+        rank, remainder, pivots, error = len(begun.rows), begun.remainder.clone(), [begun.pivots], begun.error
+        factor[:rank] = begun.rows
+    goal, generator = max(goal, ROUNDING * start), torch.Generator(device).manual_seed(rank)
     while error > goal and rank < max_rank:
         # The largest of these keys are a sample without replacement, in proportion to the error.
         keys = weights * remainder / torch.empty_like(remainder).exponential_(generator=generator)

@@ -43,12 +43,12 @@ class SinglePenalties:
             unknown = torch.full_like(self.problem.values[None], torch.nan)
             return unknown, unknown
 
-    def at(self, penalty: float) -> tuple[Tensor, Tensor]:
-        """The residuals and the left-out residuals (1, n, C)."""
+    def at(self, penalty: float, root: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The residuals and the left-out residuals (1, n, C), given the `inverse_root` if it is known."""
         problem, weights, n = self.problem, self.problem.weights, len(self.problem)
         noise = penalty / weights
         narrow = self.rough and noise.is_cpu and penalty > NARROW * weights.norm() and noise.max() < 1e10
-        root = inverse_root(problem.operator, noise, bool(narrow))
+        root = inverse_root(problem.operator, noise, bool(narrow)) if root is None else root
         # The residual maker is Z Z′ for Z = √noise · root, less the direction that the intercept takes.
         values = torch.nn.functional.pad(problem.values - problem.origin, (0, 1), value=1)
         sums, scale, trace = values.new_zeros(n, values.shape[1]), noise.sqrt()[:, None], noise.new_zeros(())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from benchmarks.harness import Result, best_times, in_fresh_process, peak_megaby
 from torchkreg import KernelRidge, KernelRidgeDiscriminant
 from torchkreg.datasets import two_class_mixture
 from torchkreg.solvers import KernelOperator
+from torchkreg.solvers.sizes import SIZES
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PENALTIES = np.arange(1, 101) / 1000
@@ -133,6 +135,34 @@ def conjugate_gradients() -> Iterator[Result]:
     yield Result(case, "peak memory", megabytes / 1024, "GB", at_most=2)
 
 
+def arm(n: int, noise: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Angles and noisy distances from a planar arm's tip to a point, then queries and their truth."""
+    generator = torch.Generator().manual_seed(0)
+    x = (torch.rand(504_000, 8, generator=generator).double() * 2 - 1) * 3**0.5
+    angles = (0.7 * x).cumsum(1)
+    truth = (angles.cos().sum(1) - 2).hypot(angles.sin().sum(1) - 1)
+    truth = (truth - truth.mean()) / truth.std()
+    y = truth + noise * torch.randn(len(x), generator=generator)
+    return x[:n], y[:n], x[-4000:], truth[-4000:]
+
+
+def averaging() -> Iterator[Result]:
+    """With parts a sixteenth of their usual size, so that the whole fit can be compared."""
+
+    def error(n: int, noise: float, penalty: float, solver: str) -> float:
+        x, y, query, truth = arm(n, noise)
+        model = KernelRidge(bandwidth=8, penalty=penalty, kernel="matern32", solver=solver, tolerance=1e-2)
+        with patch.dict(SIZES, cpu=SIZES["cpu"]._replace(cg=8192)):
+            return (model.fit(x, y).predict(query) - truth).square().mean().sqrt().item()
+
+    for data in ((0.02, 1e-4), (0.3, 1e-2)):
+        ours = [error(n, *data, "averaged") for n in (8192, 8193, 16_384, 32_768)]
+        centres, whole = (error(32_768, *data, solver) for solver in ("nystrom", "cg"))
+        case = f"Arm, noise {data[0]}, n = 32,768: the average of four parts"
+        detail = f"{', '.join(f'{e:.3f}' for e in ours)} from 8192 rows up; the whole fit has {whole:.3f}"
+        yield Result(case, "2048 centres", ours[-1] / centres, "× the error", at_most=1, detail=detail)
+
+
 def default_fit(n: int) -> tuple[float, float, float, Any]:
     x, y, truth = mixture(n)
     KernelRidgeDiscriminant().fit(x[:2000], y[:2000])
@@ -189,5 +219,5 @@ def small_calls() -> Iterator[Result]:
 
 
 def run() -> Iterator[Result]:
-    for part in (low_rank, full_rank, small_calls, conjugate_gradients, a_million):
+    for part in (low_rank, full_rank, small_calls, conjugate_gradients, averaging, a_million):
         yield from part()

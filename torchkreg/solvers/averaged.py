@@ -74,7 +74,7 @@ class Averaged(ConjugateGradients):
     approximate in the rest.
     """
 
-    name, replaceable = "averaged", False
+    name = "averaged"
 
     def systems(
         self, precision: Tensor, scales: Tensor | None = None, absent: Tensor | None = None

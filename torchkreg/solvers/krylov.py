@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchkreg.core.krylov import Iteration
 from torchkreg.core.progress import progress
+from torchkreg.core.tracing import without_autocast
 from torchkreg.solvers.operator import KernelOperator, across
 from torchkreg.solvers.pivoting import Factor
 from torchkreg.solvers.preconditioner import Preconditioner
@@ -61,7 +62,8 @@ class Systems:
     def _apply(self, vectors: Tensor, rough: bool) -> Tensor:
         scaled, dtype = self.root * vectors, torch.float32 if rough else torch.float64
         size = self._length(scaled).clamp_min(1e-300)  # Float32 could not hold every scale.
-        return vectors + self.root * size * across(self.operator.product, (scaled / size).to(dtype))
+        with without_autocast(vectors.device):
+            return vectors + self.root * size * across(self.operator.product, (scaled / size).to(dtype))
 
     def _length(self, vectors: Tensor) -> Tensor:
         return self.operator.inner(vectors, vectors).sqrt()

@@ -1,5 +1,6 @@
 """Randomly pivoted Cholesky: K ≈ F′F from a few of its columns, with the error known on every row."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torchkreg.solvers.operator import KernelOperator
 CANDIDATES = 128  # Drawn in each round, so that the work is done in matrix products.
 ROUNDING = 2e-14  # What is left of a diagonal entry under this is noise.
 SPAN = 1e-2  # A round takes pivots down to this share of its largest. Smaller ones would amplify rounding.
+INDEFINITE = "the kernel matrix holds NaN, or is not positive definite"
 
 
 class Factor(NamedTuple):
@@ -66,7 +68,7 @@ def pivoted_cholesky(
             break
         corner, order, count, _ = dpstrf(block, max(SPAN * largest, ROUNDING / 4 * peak), lower=True)
         if not (count := min(count, max_rank - rank)):
-            raise torch.linalg.LinAlgError("the kernel matrix holds NaN, or is not positive definite")
+            raise torch.linalg.LinAlgError(INDEFINITE)
         taken = torch.from_numpy(order[:count] - 1).to(device, torch.int64)
         new, where = factor[rank : rank + count], where[taken]
         for rows in row_slices(n, 2 * max(where.shape), device):
@@ -82,4 +84,6 @@ def pivoted_cholesky(
         # The error's logarithm falls ever more slowly once the pivots have covered the points.
         if rank >= patience * max_rank and error > start * (goal / start) ** ((rank / max_rank) ** 1.5):
             break
+    if math.isnan(error):
+        raise torch.linalg.LinAlgError(INDEFINITE)
     return Factor(factor[:rank], torch.cat(pivots), remainder, error, error <= goal)

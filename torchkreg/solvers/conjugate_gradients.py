@@ -78,12 +78,14 @@ class ConjugateGradients(Solver):
         if factor is None or not (factor.converged or len(factor.rows) >= rank):
             factor = pivoted_cholesky(operator, weights, penalty, rank, begun=factor)
         local = not factor.converged and needs_patches(operator, factor, weights / penalty)
+        # On shards, patches miss the neighbours that other ranks hold, so the factor still has to grow.
+        covered = local and operator.ranks.size == 1
         while not factor.converged:
             rank, hard = len(factor.rows), factor.error > HARD * n * penalty
-            if local:
+            if covered:
                 gained = operator.total(factor.rows[rank // 2 :].square().sum(0) @ weights).item()
                 hard = hard and gained > (STEEP - 1) * factor.error
-            wanted = min(most, max(2 * rank * hard, 0 if local else int(BALANCED_RANK * n**0.5)))
+            wanted = min(most, max(2 * rank * hard, 0 if covered else int(BALANCED_RANK * n**0.5)))
             if wanted < 1.25 * rank:
                 break
             factor = pivoted_cholesky(operator, weights, penalty, wanted, begun=factor)

@@ -49,7 +49,8 @@ class KernelRidge(KernelLayer):
         beta: Another way to give the Gaussian's bandwidth, as exp(−β d²).
         penalty: λ. With None, `fit` chooses it; "gcv" and "hori" name other rules.
         kernel: "gaussian", "laplace", "matern32", "matern52", a sum such as "matern52+laplace", or a `Kernel`
-            that is positive definite. None is the Gaussian until `fit` chooses, which it does with the bandwidth.
+            that is positive definite. None is the Gaussian, unless `fit` chooses the bandwidth: it then
+            chooses the kernel too.
         intercept: Whether to fit b, which is not penalised.
         output: The geoopt manifold that the targets lie on.
         solver: "exact", "low_rank", "cg" or "nystrom". None chooses by size and rank; see `report`.
@@ -150,10 +151,10 @@ class KernelRidge(KernelLayer):
             return path(ridge.choose(problem, least), penalties, errors_of(distinct))
 
     def log_marginal_likelihood(self) -> Tensor:
-        """That of the Gaussian process whose posterior mean this is, at its likeliest variance. Differentiable.
+        """That of the Gaussian process whose mean this is, at its likeliest variance. Differentiable once.
 
-        The intercept is integrated out, and groups are ignored. It is exact up to 4096 distinct rows. More are
-        taken in independent patches of neighbours, each at most a quarter of that size.
+        The intercept is integrated out, and groups are ignored. It is exact up to 4096 distinct rows. More
+        are taken in independent patches of at most 1024 neighbours.
         """
         require_layer(self, whole=True)
         distinct = self.embedded(distinct=True)

@@ -76,6 +76,7 @@ def learn_embedding(
         # A given bandwidth far off the points' own scale would leave no gradient to follow. So where a last
         # linear map can be rescaled to match it in the end, it is tuned for a while.
         aim = given.pop("bandwidth", None) if is_resizable(embedding) else None
+        choice: Choice | None
         if isinstance(model, KernelRidge) and _suits_likelihood(embedding, len(model.distinct())):
             choice = _by_likelihood(model, embedding, given, steps)
         else:

@@ -12,10 +12,11 @@ from torchkreg.core.modules import evaluating, trainable
 from torchkreg.core.sampling import seeded
 from torchkreg.embeddings import LowRank, Scale, Table
 from torchkreg.embeddings.base import points_of
+from torchkreg.embeddings.warp import Warp
 
 UNEVEN = 3  # Columns whose deviations differ by more than this factor are taken to have different units.
 BANDWIDTH_UNIT = 0.3  # It rescales every column at once, so the loss curves most along it.
-REACH = 12  # A scale may change by e^12 either way, which is as good as dropping a column.
+REACH = 12.0  # A scale may change by e^12 either way, which is as good as dropping a column.
 WIDEST = 64
 LEAST_UNIT = 0.03  # For a tensor that starts at zero, such as a bias.
 
@@ -115,8 +116,7 @@ def widened(module: LowRank, factors: dict[nn.Module, Tensor]) -> Iterator[None]
 
 def logarithmic(embedding: nn.Module) -> list[Tensor]:
     """The parameters of each `Scale` and `Table`, for which 1 is a natural step whatever their values."""
-    modules = [module for module in embedding.modules() if isinstance(module, Scale | Table)]
-    modules += [module.warp for module in modules if isinstance(module, Table)]
+    modules = [module for module in embedding.modules() if isinstance(module, Scale | Table | Warp)]
     return [parameter for module in modules for parameter in module.parameters(recurse=False)]
 
 

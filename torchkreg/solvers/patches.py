@@ -3,18 +3,10 @@
 import torch
 from torch import Tensor
 
+from torchkreg.reduction.tree import leaves
 from torchkreg.solvers.spectrum import tiles
 
 SEARCHED = 32  # Neighbours come from this many patches, those with the nearest means.
-
-
-def _leaves(points: Tensor, rows: Tensor, size: int) -> list[Tensor]:
-    """The leaves of a k-d tree, in order. All but the last have `size` rows."""
-    if len(rows) <= size:
-        return [rows]
-    part = points[rows]
-    rows, half = rows[part[:, part.var(0).argmax()].argsort(stable=True)], -(-len(rows) // size) // 2 * size
-    return _leaves(points, rows[:half], size) + _leaves(points, rows[half:], size)
 
 
 def patches_with_neighbours(points: Tensor, size: int, neighbours: int) -> Tensor:
@@ -23,7 +15,7 @@ def patches_with_neighbours(points: Tensor, size: int, neighbours: int) -> Tenso
     Places that are left over hold n.
     """
     n, device = len(points), points.device
-    order = torch.cat(_leaves(points, torch.arange(n, device=device), size))
+    order = torch.cat(list(leaves(points, torch.arange(n, device=device), size)))
     own = torch.nn.functional.pad(order, (0, -n % size), value=n).view(-1, size)
     where = points[own.where(own < n, order[-1])] - points[0]
     means, every = where.mean(1), torch.arange(len(own), device=device)

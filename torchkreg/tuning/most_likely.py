@@ -71,7 +71,7 @@ def most_likely(
                 loss = -likelihood(points / logs[0].exp(), start.kernel, *logs[1:].exp())
                 return loss.item(), torch.autograd.grad(loss, logs)[0].cpu().numpy()
 
-        bounds = np.log([np.minimum(limits[0], widest), *limits[1:]])
+        bounds = np.log(np.minimum(limits, [[widest], [math.inf], [math.inf]]))
         first = np.log([start.bandwidth, start.penalty, START_PENALTY]).clip(*bounds.T)
         try:
             logs, loss = descend(objective, first, bounds.tolist(), STEPS, flat=SETTLED, gain=SETTLED)

@@ -146,7 +146,7 @@ class DiscriminantTask(ClassificationTask):
             kernel: The kernel's name. None is the Gaussian, unless the bandwidth is chosen too.
             intercept: Whether to fit a constant, which is not penalised.
             class_weight: A factor for each label's rows, or "balanced".
-            solver: That for the whole support: "exact", "low_rank", "cg" or "nystrom".
+            solver: That for the whole support: "exact", "low_rank", "cg", "nystrom" or "averaged".
             limits: The solver's `tolerance`, `max_rank` and `max_iterations`.
             training: The arguments of `KernelTask`.
         """

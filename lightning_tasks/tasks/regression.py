@@ -100,7 +100,7 @@ class RidgeTask(RegressionTask):
             kernel: The kernel's name. None is the Gaussian, unless the bandwidth is chosen too.
             intercept: Whether to fit a constant, which is not penalised.
             output: The manifold that the targets lie on, or its name or description.
-            solver: That for the whole support: "exact", "low_rank", "cg" or "nystrom".
+            solver: That for the whole support: "exact", "low_rank", "cg", "nystrom" or "averaged".
             limits: The solver's `tolerance`, `max_rank` and `max_iterations`.
             training: The arguments of `KernelTask`.
         """

@@ -67,7 +67,7 @@ def test_detail_that_a_small_sample_cannot_show_is_found():
     assert (model.predict(query) - truth(query)).square().mean() < 0.1
 
 
-@pytest.mark.parametrize(("rows", "solver"), [(700, "cg"), (1100, "nystrom")])
+@pytest.mark.parametrize(("rows", "solver"), [(700, "cg"), (1100, "averaged")])
 @pytest.mark.parametrize("penalty", [None, "gcv", 0.03])
 def test_selection_beyond_the_exact_solver(monkeypatch, rows, solver, penalty):
     (x, y), options = sample(rows + 500, 6, 1, noise=0.2), {"penalty": penalty, "max_rank": 150}
@@ -78,7 +78,7 @@ def test_selection_beyond_the_exact_solver(monkeypatch, rows, solver, penalty):
         (dense.predict(x[rows:], x[:rows], y[:rows], h, 0.03) - y[rows:]).square().mean() for h in (2, 3, 4)
     ]
     assert model.report.solver == solver
-    assert (model.predict(x[rows:]) - y[rows:]).square().mean() < (1.2 if solver == "cg" else 2) * min(errors)
+    assert (model.predict(x[rows:]) - y[rows:]).square().mean() < 1.2 * min(errors)
 
 
 def test_wild_candidates_on_a_manifold_are_passed_over():

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from torchkreg.embeddings.base import Embedding
+
 PIECES = 8
 PIECE_UNIT, BLEND_UNIT = 0.3, 0.3  # What a parameter of 1 does to a piece's log height, and to the blend.
 
 
-class Warp(nn.Module):
+class Warp(Embedding):
     """Piecewise linear between quantiles, to about mean 0 and variance 1, and logarithmic beyond the data.
 
     It starts halfway between a column's values and their ranks, so that skew and outliers squeeze nothing.

@@ -53,7 +53,7 @@ class KernelRidge(KernelLayer):
             chooses the kernel too.
         intercept: Whether to fit b, which is not penalised.
         output: The geoopt manifold that the targets lie on.
-        solver: "exact", "low_rank", "cg" or "nystrom". None chooses by size and rank; see `report`.
+        solver: "exact", "low_rank", "cg", "nystrom" or "averaged". None chooses one; see `report`.
         tolerance: The relative error that "low_rank" and "cg" must reach.
         max_rank: The most columns in a factor or preconditioner, or the most centres.
         max_iterations: Conjugate gradients raise an error after this many.

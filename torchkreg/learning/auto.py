@@ -15,7 +15,9 @@ from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.layers.saving import all_or_nothing
 from torchkreg.learning.learn import learn_embedding
+from torchkreg.solvers.sizes import sizes_for
 
+TOLERANCE = 3e-3  # For iterative solvers. More digits double the time, and leave the test error as it is.
 TWO_HEADS = "matern52+laplace"  # A smooth trend and rough detail, each along the columns that it needs.
 
 
@@ -67,6 +69,8 @@ def auto_fit(
             layer.to(x.device)
         with torch.no_grad():  # A fit to the untrained embedding would be thrown away.
             layer.take_in(x, y, sample_weight, groups)
+        if len(layer.stored) > sizes_for(layer.device).exact:
+            layer.tolerance = TOLERANCE
         return learn_embedding(layer)
 
 

@@ -7,22 +7,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from torchkreg.core.kernels import KERNELS
+from torchkreg.core.kernels import KERNELS, Kernel
 from torchkreg.core.modules import evaluating
 from torchkreg.core.progress import progress
 from torchkreg.core.sampling import shuffled
+from torchkreg.embeddings import Table
+from torchkreg.estimators.embedded import Embedded
 from torchkreg.layers.hyperparameters import Choice
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.learning.parameters import REACH, Coordinates
-from torchkreg.tuning.bandwidths import spread
+from torchkreg.tuning.bandwidths import spacing, spread
 from torchkreg.tuning.descent import descend
-from torchkreg.tuning.most_likely import PENALTIES, START_PENALTY
+from torchkreg.tuning.most_likely import PENALTIES, START_PENALTY, most_likely
 from torchkreg.tuning.patches import patches
 
-PATCH_ROWS, LEVEL_ROWS = 512, 2**13
-FIRST_ROWS = 2**11
-STEPS = 15, 45  # on random patches, and then on patches of neighbours
-PRIOR = 0.5  # The standard deviation of each coordinate's move. It keeps few rows from fitting their noise.
+PATCH_ROWS, LEVEL_ROWS, RANDOM_ROWS = 512, 2**12, 2**11
+RANDOM_STEPS, STEPS = 15, 60
+# The standard deviation of each coordinate's move, which keeps few rows from fitting their noise. A table has
+# a dozen coordinates for each column.
+PRIOR, TABLE_PRIOR = 0.7, 0.5
+DENSE = 64  # Points whose spread is this many times their spacing can hold detail that no gradient points to.
+LEAST_START = 1e-4  # of a row's weight. The likelihood has no slope in a much smaller penalty.
 SETTLED = 0.05
 
 
@@ -34,54 +39,84 @@ def maximise_likelihood(
     steps: int,
 ) -> Choice:
     """Train the `embedding` in place. The result holds the hyperparameters that were trained with it."""
-    data = model.distinct()
-    with torch.no_grad(), evaluating(embedding):
-        embedded = model.embed_data(data, data.groups, True)
+    data, steps = model.distinct(), min(steps, STEPS)
     # An untrained embedding says little about the kernel, so one of middling smoothness stands in.
     kernel = KERNELS["matern52"] if len(kernels := model.kernels(given)) > 1 else kernels[0]
-    weight = embedded.weights.sum().item()
-    radius = spread(kernel.split(embedded.support.points)[0][1])
-    starts = {"bandwidth": radius, "penalty": START_PENALTY * weight / len(data), "shared": START_PENALTY}
-    logs = {
-        name: embedded.weights.new_tensor(given.get(name, math.log(value))).requires_grad_(name not in given)
-        for name, value in starts.items()
-    }
-    coordinates = Coordinates(embedding, logs, factors)
-    here = np.zeros(sum(coordinates.sizes))
-    trained = len(here) - sum(log.requires_grad for log in logs.values())
-    precision = (np.arange(len(here)) < trained) / PRIOR**2
-    bounds = [(-REACH, REACH)] * len(here)
-    if "penalty" not in given:
-        low, high = (math.log(share * weight / starts["penalty"]) for share in PENALTIES)
-        bounds[-2] = low, high
-
-    def move_to(point: NDArray) -> None:
-        nonlocal here
-        coordinates.move(torch.from_numpy(point - here))
-        here = point.copy()
-
-    def climb(rows: Tensor, most: int) -> None:
-        likelihood = model.likelihood(embedded, rows)
-        distinct, places = rows.unique(return_inverse=True)
-        inputs = data.inputs[distinct]
-
-        def objective(point: NDArray) -> tuple[float, NDArray]:
-            bar.update()
-            move_to(point)
-            points = model.embed(inputs, name="x").double() / logs["bandwidth"].exp()
-            loss = -likelihood(points[places], kernel, logs["penalty"].exp(), logs["shared"].exp())
-            slope = coordinates.gradient(loss).double().cpu().numpy()
-            return loss.item() + precision @ point**2 / 2, slope + precision * point
-
-        if not likelihood.is_flat:
-            move_to(descend(objective, here, bounds, most, flat=SETTLED, gain=SETTLED)[0])
-
     with evaluating(embedding), progress("learning the embedding") as bar:
-        if len(data) > PATCH_ROWS:  # Until the embedding has learned something, its neighbours mean nothing.
-            rows = shuffled(len(data), data.inputs.device)[:FIRST_ROWS]
-            count = math.ceil(len(rows) / PATCH_ROWS)
-            climb(rows[: len(rows) // count * count].view(count, -1), min(STEPS[0], steps // 4))
         with torch.no_grad():
-            rows = patches(kernel.split(model.embed(data.inputs, name="x"))[0][1], PATCH_ROWS, LEVEL_ROWS)
-        climb(rows, min(steps, STEPS[1] + STEPS[0] * (len(rows) == 1)))
+            embedded = model.embed_data(data, data.groups, True)
+            points = kernel.split(embedded.support.points)[0][1]
+            is_dense = DENSE * spacing(points) < spread(points)
+            starts = _starts(model, embedded, kernel, given, is_dense)
+        logs = {
+            name: embedded.weights.new_tensor(log).requires_grad_(name not in given)
+            for name, log in starts.items()
+        }
+        coordinates = Coordinates(embedding, logs, factors)
+        precision, bounds = _prior(embedding, coordinates, logs, embedded.weights.sum().item())
+        here = np.zeros_like(precision)
+
+        def move_to(point: NDArray) -> None:
+            nonlocal here
+            coordinates.move(torch.from_numpy(point - here))
+            here = point.copy()
+
+        def climb(rows: Tensor, most: int) -> None:
+            likelihood, (distinct, places) = (
+                model.likelihood(embedded, rows),
+                rows.unique(return_inverse=True),
+            )
+            inputs = data.inputs[distinct]
+
+            def objective(point: NDArray) -> tuple[float, NDArray]:
+                bar.update()
+                move_to(point)
+                points = model.embed(inputs, name="x").double() / logs["bandwidth"].exp()
+                loss = -likelihood(points[places], kernel, logs["penalty"].exp(), logs["shared"].exp())
+                slope = coordinates.gradient(loss).double().cpu().numpy()
+                return loss.item() + precision @ point**2 / 2, slope + precision * point
+
+            if not likelihood.is_flat:
+                move_to(descend(objective, here, bounds, most, flat=SETTLED, gain=SETTLED)[0])
+
+        if len(data) > PATCH_ROWS and not is_dense:  # Neighbours mean little until columns are weighed.
+            rows, first = shuffled(len(data), points.device)[:RANDOM_ROWS], min(RANDOM_STEPS, steps // 4)
+            count = math.ceil(len(rows) / PATCH_ROWS)
+            climb(rows[: len(rows) // count * count].view(count, -1), first)
+            with torch.no_grad():
+                points, steps = kernel.split(model.embed(data.inputs, name="x"))[0][1], steps - first
+        climb(patches(points, PATCH_ROWS, LEVEL_ROWS), steps)
     return Choice({name: logs[name].item() for name in model.HYPERPARAMETERS}, kernel=kernel)
+
+
+def _starts(
+    model: KernelRidge, embedded: Embedded, kernel: Kernel, given: dict[str, float], is_dense: bool
+) -> dict[str, float]:
+    """The logs of the bandwidth, the penalty, and the variance that a group's rows share."""
+    support, weight = embedded.support, embedded.weights.mean().item()
+    bandwidth, penalty = spread(kernel.split(support.points)[0][1]), START_PENALTY * weight
+    if is_dense:
+        problem = model.estimator().problem(support, embedded.weights.new_ones(()), embedded.data.groups)
+        fixed = (math.exp(given[name]) if name in given else None for name in model.HYPERPARAMETERS)
+        best = most_likely(problem, [kernel], *fixed)[0]
+        bandwidth, penalty = (
+            min(bandwidth, best.bandwidth),
+            float(np.clip(best.penalty, LEAST_START * weight, penalty)),
+        )
+    return {
+        "bandwidth": math.log(bandwidth),
+        "penalty": math.log(penalty),
+        "shared": math.log(START_PENALTY),
+    } | given
+
+
+def _prior(
+    embedding: nn.Module, coordinates: Coordinates, logs: dict[str, Tensor], total_weight: float
+) -> tuple[NDArray, list[tuple[float, float]]]:
+    """Each coordinate's precision, and its bounds."""
+    widths = {p: TABLE_PRIOR for m in embedding.modules() if isinstance(m, Table) for p in m.parameters()}
+    widths |= dict.fromkeys(logs.values(), math.inf)  # type: ignore[arg-type]
+    low, high = (math.log(share * total_weight) - logs["penalty"].item() for share in PENALTIES)
+    each = [p for p, size in zip(coordinates.parameters, coordinates.sizes, strict=True) for _ in range(size)]
+    bounds = [(low, high) if p is logs["penalty"] else (-REACH, REACH) for p in each]
+    return np.array([widths.get(p, PRIOR) for p in each]) ** -2, bounds

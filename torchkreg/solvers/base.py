@@ -15,7 +15,7 @@ class Report:
     """How a model was solved.
 
     Attributes:
-        solver: Its name: "exact", "low_rank", "cg" or "nystrom".
+        solver: Its name: "exact", "low_rank", "cg", "nystrom" or "averaged".
         exact: Whether the coefficients and `leave_one_out` are exact up to rounding.
         leave_one_out: What `leave_one_out` computes: "exact", "low-rank", "10-fold" or "nystrom".
         rank: That of the factor or the preconditioner, or the number of centres.

@@ -79,14 +79,14 @@ class ConjugateGradients(Solver):
             factor = pivoted_cholesky(operator, weights, penalty, rank, begun=factor)
         local = not factor.converged and needs_patches(operator, factor, weights / penalty)
         # On shards, patches miss the neighbours that other ranks hold, so the factor still has to grow.
-        covered = local and operator.ranks.size == 1
+        covered = local and operator.screens and operator.ranks.size == 1
         while not factor.converged:
             rank, hard = len(factor.rows), factor.error > HARD * n * penalty
             if covered:
                 gained = operator.total(factor.rows[rank // 2 :].square().sum(0) @ weights).item()
                 hard = hard and gained > (STEEP - 1) * factor.error
             wanted = min(most, max(2 * rank * hard, 0 if covered else int(BALANCED_RANK * n**0.5)))
-            if wanted < 1.25 * rank:
+            if wanted < 1.1 * rank:
                 break
             factor = pivoted_cholesky(operator, weights, penalty, wanted, begun=factor)
         return factor, local and not factor.converged

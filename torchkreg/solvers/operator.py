@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchkreg.core.kernels import Kernel
+from torchkreg.core.kernels import Kernel, gaussian
 from torchkreg.core.ranks import ONE_PROCESS, Ranks
 from torchkreg.core.statistics import column_means
 from torchkreg.core.tracing import is_concrete
@@ -96,6 +96,11 @@ class KernelOperator:
     def diagonal(self) -> float:
         """K between a point and itself."""
         return self.kernel.log_profile(self.points.new_zeros(())).exp().item()
+
+    @property
+    def screens(self) -> bool:
+        """Whether a point's neighbours leave farther points little to add, unlike the Gaussian's."""
+        return self.kernel.log_profile is not gaussian or bool(self.kernel.terms)
 
     # ---- Between any points
 

@@ -39,7 +39,7 @@ def most_likely(
     kernels: Sequence[Kernel],
     bandwidth: float | None,
     penalty: float | None,
-    step: Callable[[], object],
+    step: Callable[[], object] = lambda: None,
 ) -> list[Candidate]:
     """The best of `kernels`, with whichever number is None, and then the first of them if that is another.
 

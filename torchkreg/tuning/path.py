@@ -28,7 +28,7 @@ class PenaltyPath:
             penalty steps as far again as its gap from the one before.
         solver: The solver that gave these.
         exact: Whether they are exact up to rounding. "low_rank" is within the model's tolerance,
-            "nystrom" describes the model with fixed centres, and "cg" holds out a fifth of the rows.
+            "nystrom" describes the model with fixed centres, and the others hold out a fifth of the rows.
     """
 
     penalties: Tensor

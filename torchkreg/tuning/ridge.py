@@ -68,7 +68,14 @@ class Tuner:
                 return [self._step_to(math.exp(log)) for log in logs]
 
             here = start.bandwidth
-            bandwidth, hoped = walk(scores, here, here / REACH, here * REACH, ratio=STEP)
+            bandwidth, hoped = walk(
+                scores,
+                here,
+                here / REACH,
+                here * REACH,
+                ratio=STEP,
+                refines=len(self.problem) <= SPECTRUM_ROWS,
+            )
             if hoped < (1 - WORTHWHILE) * self._best.loss:
                 self._step_to(bandwidth)
         elif moves and self.rule != "gcv" and not has_repeats(self.problem.groups):
@@ -162,10 +169,24 @@ def scan(scores: Scores, low: float, high: float, steps: tuple[float, ...]) -> t
 
 
 def walk(
-    scores: Scores, guess: float, low: float, high: float, stride: int = 1, ratio: float = RATIO
+    scores: Scores,
+    guess: float,
+    low: float,
+    high: float,
+    stride: int = 1,
+    ratio: float = RATIO,
+    refines: bool = False,
 ) -> tuple[float, float]:
     """The same where a score costs a solve: from `guess`, by factors of `ratio`, to the nearest minimum."""
     start, step = math.log(min(max(guess, low * ratio * 1.001), high)), math.log(ratio)
     grid = [x for x in (start - step, start, start + step)[: stride + 1] if x <= math.log(high)]
-    best = search.minimise(scores, grid, step, (math.log(low), math.log(high)), stride=stride, tolerance=1e-3)
+    best = search.minimise(
+        scores,
+        grid,
+        step,
+        (math.log(low), math.log(high)),
+        stride=stride,
+        tolerance=1e-3,
+        basins=int(refines),
+    )
     return math.exp(best.x), best.loss

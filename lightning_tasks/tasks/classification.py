@@ -14,7 +14,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from lightning_tasks.arguments import EmbeddingLike, built
 from lightning_tasks.data import Rows
 from lightning_tasks.tasks.task import RIDGE_SUPPORT_SIZE, KernelTask
-from torchkreg.core.labels import MANY_CLASSES, Labels, as_class_weight
+from torchkreg.core.labels import Labels, as_class_weight, require_classes
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
 from torchkreg.layers.smoother import ExtrinsicSmoother
 
@@ -60,12 +60,7 @@ class ClassificationTask(KernelTask):
 
     def _learn_targets(self, rows: Rows) -> None:
         labels = Labels.of(rows.y, "the training data")
-        # As text from a file, any numbers pass for labels.
-        if len(labels) > max(MANY_CLASSES, len(rows) / 2):
-            raise ValueError(
-                f"the {len(rows)} training rows have {len(labels)} different labels, too many to be classes. "
-                "For numbers, use SmootherTask or RidgeTask"
-            )
+        require_classes(len(labels), len(rows), "For numbers, use SmootherTask or RidgeTask")
         self.facts.labels = {"classes": list(labels.classes), "dtype": labels.dtype}
 
     def _starting_rows(self, rows: Rows) -> Tensor:

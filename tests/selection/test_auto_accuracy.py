@@ -54,6 +54,14 @@ def test_units_skew_and_outliers_cost_little():
     assert rmse(tk.auto_fit(odd[:400], y[:400]).predict(odd[400:]), truth[400:]) < 0.15
 
 
+def test_two_columns_are_found_among_hundreds():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(500, 300))
+    truth = 2 * x[:, 0] + np.sin(2 * x[:, 1])
+    model = tk.auto_fit(x[:300], truth[:300] + random.normal(0, 0.2, 300))
+    assert rmse(model.predict(x[300:]), truth[300:]) < 0.3
+
+
 def test_groups_are_not_memorised():
     random, groups = np.random.default_rng(0), np.arange(300) // 6
     x = random.normal(size=(50, 4))[groups] + random.normal(0, 0.02, (300, 4))
@@ -95,6 +103,7 @@ def test_class_sets_after_learning():
     assert sets.gather(1, y[rows[150:], None].long()).double().mean() > 0.85
 
 
+@torch.inference_mode()
 def test_a_few_separable_rows():
     assert tk.auto_fit(np.arange(8.0), ["no"] * 4 + ["yes"] * 4).predict([1, 6]).tolist() == ["no", "yes"]
 
@@ -117,6 +126,6 @@ def test_a_warp_rises_everywhere_and_has_the_right_gradient(seed):
         parameter.data.normal_()
     grid = torch.linspace(-30, 30, 5000).double()[:, None].expand(-1, 4)
     assert (warp(grid).diff(dim=0) > 0).all()
-    assert (0.5 < warp(x).std(0)).all()
+    assert (warp(x).std(0) > 0.5).all()
     assert (warp(x).std(0) < 2).all()
     assert torch.autograd.gradcheck(warp, (3 * torch.randn(9, 4).double()).requires_grad_())

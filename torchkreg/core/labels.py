@@ -16,6 +16,14 @@ from torchkreg.core.tracing import is_concrete
 MANY_CLASSES = 20  # More distinct fractions than this are taken for measurements.
 
 
+def require_classes(labels: int, rows: int, advice: str) -> None:
+    """Ids, or numbers that were read as text, would make a class of nearly every row."""
+    if labels > max(MANY_CLASSES, rows / 2):
+        raise ValueError(
+            f"the {rows} training rows have {labels} different labels, too many to be classes. {advice}"
+        )
+
+
 def as_labels(
     labels: Any, name: str = "y", validate: bool = True, weights: Any = None
 ) -> Tensor | np.ndarray:

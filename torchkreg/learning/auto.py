@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchkreg.core import checks
-from torchkreg.core.labels import MANY_CLASSES, Labels, as_labels
+from torchkreg.core.labels import Labels, as_labels, require_classes
 from torchkreg.core.modules import trainable
 from torchkreg.embeddings import Table, cells
 from torchkreg.layers.discriminant import KernelRidgeDiscriminant
@@ -21,6 +21,7 @@ TOLERANCE = 3e-3  # For iterative solvers. More digits double the time, and leav
 TWO_HEADS = "matern52+laplace"  # A smooth trend and rough detail, each along the columns that it needs.
 
 
+@torch.inference_mode(False)
 def auto_fit(
     x: Any,
     y: Any,
@@ -55,7 +56,8 @@ def auto_fit(
     if classify and output is not None:
         raise ValueError("y is taken for labels, which lie on no output manifold: pass classify=False")
     if classify:
-        _require_classes(as_labels(y, weights=sample_weight))
+        labels = as_labels(y, weights=sample_weight)
+        require_classes(len(Labels.of(labels)), len(labels), "If they are measurements, pass them as numbers")
     kernel = TWO_HEADS if isinstance(embedding, Table) else None
     layer = (
         KernelRidgeDiscriminant(embedding, kernel=kernel)
@@ -64,7 +66,7 @@ def auto_fit(
     )
     if not trainable(embedding):
         return layer.fit(x, y, sample_weight=sample_weight, groups=groups)
-    with all_or_nothing(layer), torch.inference_mode(False):
+    with all_or_nothing(layer):
         if isinstance(x, torch.Tensor):
             layer.to(x.device)
         with torch.no_grad():  # A fit to the untrained embedding would be thrown away.
@@ -72,15 +74,6 @@ def auto_fit(
         if len(layer.stored) > sizes_for(layer.device).exact:
             layer.tolerance = TOLERANCE
         return learn_embedding(layer)
-
-
-def _require_classes(labels: Any) -> None:
-    """Ids, or numbers that were read as text, would make a class of nearly every row."""
-    if (count := len(Labels.of(labels))) > max(MANY_CLASSES, len(labels) / 2):
-        raise ValueError(
-            f"the {len(labels)} targets have {count} different labels, too many to be classes. "
-            "If they are measurements, pass them as numbers"
-        )
 
 
 def holds_labels(y: Any) -> bool:

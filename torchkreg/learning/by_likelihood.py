@@ -26,6 +26,8 @@ RANDOM_STEPS, STEPS = 15, 60
 # The standard deviation of each coordinate's move, which keeps few rows from fitting their noise. A table has
 # a dozen coordinates for each column.
 PRIOR, TABLE_PRIOR = 0.7, 0.5
+FREE_SCALES = 16  # More columns share the variance that these have, or each would fit a little more noise.
+LEAST_SHARE = 1 / 4  # Under this, the few columns that matter among hundreds could not stand out.
 DENSE = 64  # Points whose spread is this many times their spacing can hold detail that no gradient points to.
 LEAST_START = 1e-4  # of a row's weight. The likelihood has no slope in a much smaller penalty.
 SETTLED = 0.05
@@ -53,7 +55,7 @@ def maximise_likelihood(
             for name, log in starts.items()
         }
         coordinates = Coordinates(embedding, logs, factors)
-        precision, bounds = _prior(embedding, coordinates, logs, embedded.weights.sum().item())
+        precision, bounds = _prior(model, coordinates, logs, embedded.weights.sum().item())
         here = np.zeros_like(precision)
 
         def move_to(point: NDArray) -> None:
@@ -97,8 +99,8 @@ def _starts(
     bandwidth, penalty = spread(kernel.split(support.points)[0][1]), START_PENALTY * weight
     if is_dense:
         problem = model.estimator().problem(support, embedded.weights.new_ones(()), embedded.data.groups)
-        fixed = (math.exp(given[name]) if name in given else None for name in model.HYPERPARAMETERS)
-        best = most_likely(problem, [kernel], *fixed)[0]
+        fixed = [math.exp(given[name]) if name in given else None for name in model.HYPERPARAMETERS]
+        best = most_likely(problem, [kernel], fixed[0], fixed[1])[0]
         bandwidth, penalty = (
             min(bandwidth, best.bandwidth),
             float(np.clip(best.penalty, LEAST_START * weight, penalty)),
@@ -111,11 +113,14 @@ def _starts(
 
 
 def _prior(
-    embedding: nn.Module, coordinates: Coordinates, logs: dict[str, Tensor], total_weight: float
+    model: KernelRidge, coordinates: Coordinates, logs: dict[str, Tensor], total_weight: float
 ) -> tuple[NDArray, list[tuple[float, float]]]:
     """Each coordinate's precision, and its bounds."""
-    widths = {p: TABLE_PRIOR for m in embedding.modules() if isinstance(m, Table) for p in m.parameters()}
-    widths |= dict.fromkeys(logs.values(), math.inf)  # type: ignore[arg-type]
+    widths: dict[Tensor, float] = {}
+    for table in (module for module in model.modules() if isinstance(module, Table)):
+        share = np.clip(FREE_SCALES / len(table.log_scale), LEAST_SHARE, 1)
+        widths |= dict.fromkeys(table.parameters(), TABLE_PRIOR * math.sqrt(share))
+    widths |= dict.fromkeys(logs.values(), math.inf)
     low, high = (math.log(share * total_weight) - logs["penalty"].item() for share in PENALTIES)
     each = [p for p, size in zip(coordinates.parameters, coordinates.sizes, strict=True) for _ in range(size)]
     bounds = [(low, high) if p is logs["penalty"] else (-REACH, REACH) for p in each]

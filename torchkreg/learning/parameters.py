@@ -147,7 +147,8 @@ class Coordinates:
 
     @torch.no_grad()
     def move(self, step: Tensor) -> None:
-        for parameter, unit, part in zip(self.parameters, self.units, step.split(self.sizes), strict=True):
+        parts = step.to(self.parameters[0].device).split(self.sizes)
+        for parameter, unit, part in zip(self.parameters, self.units, parts, strict=True):
             change = (part.to(parameter.device).view(parameter.shape) * unit).to(parameter.dtype)
             if isinstance(parameter, geoopt.ManifoldParameter):
                 parameter.copy_(parameter.manifold.projx(parameter + change))

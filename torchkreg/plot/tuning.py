@@ -22,7 +22,7 @@ def bandwidth_curve(model: ExtrinsicSmoother, *, label: str | None = None, ax: A
             "only a smoother whose fit chose the bandwidth has this curve; ridge has penalty_curve"
         )
     bandwidths, losses = np.array(model.curve).T
-    ax, best = axes(ax), losses.argmin()
+    ax, best = axes(ax), np.abs(np.log(bandwidths / model.bandwidth.item())).argmin()
     (line,) = ax.loglog(bandwidths, losses, marker=".", label=label)
     ax.plot(bandwidths[best], losses[best], "o", markersize=10, fillstyle="none", color=line.get_color())
     return _finish(ax, "bandwidth", "leave-one-out loss")

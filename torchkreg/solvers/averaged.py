@@ -81,6 +81,13 @@ class Averaged(ConjugateGradients):
     ) -> MeanOfParts:
         return MeanOfParts(self.problem, self.penalty, precision, scales, absent)
 
+    def workable_penalty(self) -> float:
+        parts = parts_of(self.problem)
+        return (
+            len(parts)
+            * ConjugateGradients(self.problem.take(parts[0]), self.penalty / len(parts)).workable_penalty()
+        )
+
     def solve(self) -> Solution:
         problem, outcomes = self.problem, list[Outcome]()
         coefficients = fit_rows(problem, self._inverse(self._system, outcomes))[0]

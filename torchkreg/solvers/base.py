@@ -110,6 +110,10 @@ class Solver:
         """A sweep that is quicker for a few penalties, and good enough to rank them, if there is one."""
         return None
 
+    def workable_penalty(self) -> float:
+        """The `penalty`, or a larger one if `solve` would hardly converge at that."""
+        return self.penalty
+
     def report(self, **measured: Any) -> Report:
         return Report(self.name, self.exact, self.leave_one_out, **measured)
 

@@ -34,6 +34,7 @@ PATCH_COLUMNS = 8
 # Iterations grow as the root of the factor's mean error over the penalty. Past this ratio, they cost more
 # than twice the rank does. Beside patches, doubling must also divide the error by STEEP.
 HARD, STEEP = 15, 3
+HARDEST = 300  # At this ratio a Gaussian takes about a hundred iterations.
 PENALTIES_AT_ONCE, BAND = 16, 20
 
 
@@ -94,6 +95,12 @@ class ConjugateGradients(Solver):
     @property
     def factor(self) -> Factor:
         return self._preconditioning[0]
+
+    def workable_penalty(self) -> float:
+        problem = self.problem
+        if problem.operator.screens:
+            return self.penalty
+        return max(self.penalty, self.factor.error / (HARDEST * problem.size))
 
     def systems(
         self, precision: Tensor, scales: Tensor | None = None, absent: Tensor | None = None

@@ -25,6 +25,7 @@ SPECTRUM_ROWS = 1000  # Past here, factors for a few penalties are quicker than 
 DENSE_ROWS, WALK_ROWS = 2**12, 2**17
 ROUGH = 1e-3  # The tolerance that is enough to compare candidates.
 CG_ITERATIONS = 100  # A candidate that needs more is passed over, so that the final solve converges.
+TINY = 1e-3  # Of a row's weight. Only under this can a penalty keep an iterative solver from converging.
 WORTHWHILE = 2e-3  # The share of the loss that repays trying a bandwidth between two steps.
 STEEPEST = 8  # The power of the bandwidth that the best penalty is expected to follow, at most.
 STEP, REACH = 2**0.5, 65  # A walk multiplies the bandwidth by the first, and by at most the second in all.
@@ -59,9 +60,10 @@ class Tuner:
         return best
 
     def _refined(self, starts: list[Candidate], moves: bool) -> Candidate:
-        if moves and self._is_cheap(starts[0]):
-            for start in starts:
-                self._try(start)
+        rows = len(self.problem)
+        if moves and rows <= WALK_ROWS and self._try(starts[0], if_cheap=True) < math.inf:
+            for start in starts[1:]:
+                self._try(start, if_cheap=True)
             self.tried = [start := self._best]
 
             def scores(logs: list[float]) -> list[float]:
@@ -69,17 +71,15 @@ class Tuner:
 
             here = start.bandwidth
             bandwidth, hoped = walk(
-                scores,
-                here,
-                here / REACH,
-                here * REACH,
-                ratio=STEP,
-                refines=len(self.problem) <= SPECTRUM_ROWS,
+                scores, here, here / REACH, here * REACH, ratio=STEP, refines=rows <= SPECTRUM_ROWS
             )
             if hoped < (1 - WORTHWHILE) * self._best.loss:
                 self._step_to(bandwidth)
-        elif moves and self.rule != "gcv" and not has_repeats(self.problem.groups):
-            return starts[0]
+        elif moves and not self.tried and self.rule != "gcv" and not has_repeats(self.problem.groups):
+            best = starts[0]
+            if self.rule == "leave_one_out" and best.penalty < TINY * self.problem.total_weight / rows:
+                return best._replace(penalty=self._solver(best, best.penalty).workable_penalty())
+            return best
         else:  # The likelihood knows neither GCV nor what a model loses on a new group.
             self._try(starts[0])
         if not math.isfinite(self._best.loss):
@@ -92,13 +92,6 @@ class Tuner:
     def _best(self) -> Candidate:
         return min(self.tried, key=lambda candidate: candidate.loss)
 
-    def _is_cheap(self, candidate: Candidate) -> bool:
-        """Whether leave-one-out on all rows costs little: they are few, or the kernel matrix has low rank."""
-        if not DENSE_ROWS < len(self.problem) <= WALK_ROWS:
-            return len(self.problem) <= DENSE_ROWS
-        solver = self._solver(candidate, candidate.penalty)
-        return not (solver.exact or solver.holds_out)
-
     def _step_to(self, bandwidth: float) -> float:
         """The loss at a `bandwidth`. The best penalty falls as that grows, at least as its square does."""
         near, *others = sorted(self.tried, key=lambda tried: abs(math.log(tried.bandwidth / bandwidth)))
@@ -109,16 +102,26 @@ class Tuner:
             power = min(max(power, math.log(near.penalty / others[0].penalty) / step), STEEPEST)
         factor = 1.0 if self.rule in (None, "hori") else (near.bandwidth / bandwidth) ** power
         guess = near._replace(bandwidth=bandwidth, penalty=near.penalty * factor)
-        return self._try(guess) if self._is_cheap(guess) else math.inf
+        return self._try(guess, if_cheap=True)
 
-    def _try(self, guess: Candidate) -> float:
-        """The loss at the best penalty for `guess`, which is its own unless the rule is to choose one."""
+    def _try(self, guess: Candidate, if_cheap: bool = False) -> float:
+        """The loss at the best penalty for `guess`, which is its own unless the rule is to choose one.
+
+        With `if_cheap`, it is infinite where many rows have full rank.
+        """
         self.bar.update()
-        if self.rule in (None, "hori"):
-            solver, penalty = self._solver(guess, guess.penalty), guess.penalty
-            (loss,) = self._scores(solver, solver.short_sweep() or solver.sweep())([math.log(penalty)])
+        is_given, (floor, ceiling) = self.rule in (None, "hori"), self._penalties
+        least = guess.penalty if is_given else min(max(floor, guess.penalty / 100), ceiling / 1e4)
+        solver = self._solver(guess, least)
+        if if_cheap and len(self.problem) > DENSE_ROWS and (solver.exact or solver.holds_out):
+            return math.inf
+        if is_given:
+            penalty, (loss,) = (
+                least,
+                self._scores(solver, solver.short_sweep() or solver.sweep())([math.log(least)]),
+            )
         else:
-            penalty, loss = self._penalty(guess)
+            penalty, loss = self._penalty(guess, solver)
         self.tried.append(guess._replace(loss=loss, penalty=penalty))
         return loss
 
@@ -131,12 +134,14 @@ class Tuner:
             problem, penalty, None if name is None or SOLVERS[name].replaceable else name, tuning=True
         )
 
-    def _penalty(self, guess: Candidate) -> tuple[float, float]:
-        """The best penalty, and its loss."""
-        floor, ceiling = (share * self.problem.total_weight for share in PENALTIES)
-        least = min(max(floor, guess.penalty / 100), ceiling / 1e4)
+    @property
+    def _penalties(self) -> list[float]:
+        return [share * self.problem.total_weight for share in PENALTIES]
+
+    def _penalty(self, guess: Candidate, solver: Solver) -> tuple[float, float]:
+        """The best penalty and its loss, from a `solver` that serves penalties well under the guess."""
+        (floor, ceiling), least = self._penalties, solver.penalty
         while True:
-            solver = self._solver(guess, least)
             if solver.holds_out:
                 solver.penalty = guess.penalty  # Its preconditioner need serve no smaller one.
                 return walk(self._scores(solver, solver.sweep()), guess.penalty, floor, ceiling, stride=2)
@@ -146,7 +151,7 @@ class Tuner:
             penalty, loss = scan(self._scores(solver, solver.sweep()), least, ceiling, steps)
             if penalty > 1.01 * least or least == floor:
                 return penalty, loss
-            least = max(floor, least / 1e3)
+            solver = self._solver(guess, least := max(floor, least / 1e3))
 
     def _scores(self, solver: Solver, sweep: Sweep) -> Scores:
         def scores(logs: list[float]) -> list[float]:

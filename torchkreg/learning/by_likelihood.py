@@ -28,6 +28,7 @@ RANDOM_STEPS, STEPS = 15, 60
 PRIOR, TABLE_PRIOR = 0.7, 0.5
 FREE_SCALES = 16  # More columns share the variance that these have, or each would fit a little more noise.
 LEAST_SHARE = 1 / 4  # Under this, the few columns that matter among hundreds could not stand out.
+TAIL = 2  # Past this many deviations the prior is exponential, so that strong evidence can move far.
 DENSE = 64  # Points whose spread is this many times their spacing can hold detail that no gradient points to.
 LEAST_START = 1e-4  # of a row's weight. The likelihood has no slope in a much smaller penalty.
 SETTLED = 0.05
@@ -55,8 +56,8 @@ def maximise_likelihood(
             for name, log in starts.items()
         }
         coordinates = Coordinates(embedding, logs, factors)
-        precision, bounds = _prior(model, coordinates, logs, embedded.weights.sum().item())
-        here = np.zeros_like(precision)
+        widths, bounds = _prior(model, coordinates, logs, embedded.weights.sum().item())
+        here = np.zeros_like(widths)
 
         def move_to(point: NDArray) -> None:
             nonlocal here
@@ -76,7 +77,9 @@ def maximise_likelihood(
                 points = model.embed(inputs, name="x").double() / logs["bandwidth"].exp()
                 loss = -likelihood(points[places], kernel, logs["penalty"].exp(), logs["shared"].exp())
                 slope = coordinates.gradient(loss).double().cpu().numpy()
-                return loss.item() + precision @ point**2 / 2, slope + precision * point
+                moves = point / widths
+                pulls = moves.clip(-TAIL, TAIL)
+                return loss.item() + pulls @ (moves - pulls / 2), slope + pulls / widths
 
             if not likelihood.is_flat:
                 move_to(descend(objective, here, bounds, most, flat=SETTLED, gain=SETTLED)[0])
@@ -115,7 +118,7 @@ def _starts(
 def _prior(
     model: KernelRidge, coordinates: Coordinates, logs: dict[str, Tensor], total_weight: float
 ) -> tuple[NDArray, list[tuple[float, float]]]:
-    """Each coordinate's precision, and its bounds."""
+    """Each coordinate's standard deviation, and its bounds."""
     widths: dict[Tensor, float] = {}
     for table in (module for module in model.modules() if isinstance(module, Table)):
         share = np.clip(FREE_SCALES / len(table.log_scale), LEAST_SHARE, 1)
@@ -124,4 +127,4 @@ def _prior(
     low, high = (math.log(share * total_weight) - logs["penalty"].item() for share in PENALTIES)
     each = [p for p, size in zip(coordinates.parameters, coordinates.sizes, strict=True) for _ in range(size)]
     bounds = [(low, high) if p is logs["penalty"] else (-REACH, REACH) for p in each]
-    return np.array([widths.get(p, PRIOR) for p in each]) ** -2, bounds
+    return np.array([widths.get(p, PRIOR) for p in each]), bounds

@@ -128,6 +128,7 @@ def test_more_rows_than_a_search_takes(layer, monkeypatch):
     monkeypatch.setattr(learn, "SCORED_ROWS", 250)
     monkeypatch.setattr(learn, "FIRST_ROWS", 150)
     monkeypatch.setattr(learn, "LAST_ROWS", 350)
+    monkeypatch.setattr(by_likelihood, "WHOLE_ROWS", 100)
     monkeypatch.setattr(by_likelihood, "PATCH_ROWS", 100)
     monkeypatch.setattr(by_likelihood, "LEVEL_ROWS", 300)
     model = learn_embedding(layer(Scale(6)).fit(X, Y))

@@ -21,7 +21,7 @@ from torchkreg.tuning.descent import descend
 from torchkreg.tuning.most_likely import PENALTIES, START_PENALTY, most_likely
 from torchkreg.tuning.patches import patches
 
-PATCH_ROWS, LEVEL_ROWS, RANDOM_ROWS = 512, 2**12, 2**11
+WHOLE_ROWS, PATCH_ROWS, LEVEL_ROWS, RANDOM_ROWS = 512, 256, 2**12, 2**11
 RANDOM_STEPS, STEPS = 15, 60
 # The standard deviation of each coordinate's move, which keeps few rows from fitting their noise. A table has
 # a dozen coordinates for each column.
@@ -84,13 +84,13 @@ def maximise_likelihood(
             if not likelihood.is_flat:
                 move_to(descend(objective, here, bounds, most, flat=SETTLED, gain=SETTLED)[0])
 
-        if len(data) > PATCH_ROWS and not is_dense:  # Neighbours mean little until columns are weighed.
+        if len(data) > WHOLE_ROWS and not is_dense:  # Neighbours mean little until columns are weighed.
             rows, first = shuffled(len(data), points.device)[:RANDOM_ROWS], min(RANDOM_STEPS, steps // 4)
-            count = math.ceil(len(rows) / PATCH_ROWS)
+            count = math.ceil(len(rows) / WHOLE_ROWS)
             climb(rows[: len(rows) // count * count].view(count, -1), first)
             with torch.no_grad():
                 points, steps = kernel.split(model.embed(data.inputs, name="x"))[0][1], steps - first
-        climb(patches(points, PATCH_ROWS, LEVEL_ROWS), steps)
+        climb(patches(points, PATCH_ROWS if len(data) > WHOLE_ROWS else WHOLE_ROWS, LEVEL_ROWS), steps)
     return Choice({name: logs[name].item() for name in model.HYPERPARAMETERS}, kernel=kernel)
 
 

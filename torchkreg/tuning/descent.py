@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,14 @@ Objective = Callable[[NDArray], tuple[float, NDArray]]  # from a point to its lo
 
 class _Done(Exception):
     pass
+
+
+@cache
+def _scipy_blas() -> Any:
+    """SciPy's own threads, which spin after each small step and take the cores from torch's."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
 def descend(
@@ -58,6 +68,6 @@ def descend(
         return unit * (loss - history[0]), unit * slope
 
     options = {"gtol": 0, "ftol": 0, "maxls": 6, "maxcor": 20}
-    with suppress(_Done):
+    with suppress(_Done), _scipy_blas().limit(limits=1):
         minimize(scaled, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     return best, least

@@ -1,6 +1,5 @@
 """A table's schema, and the numbers and features that follow from it."""
 
-import json
 import math
 import operator
 from collections.abc import Iterable, Mapping
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchkreg.core import checks
+from torchkreg.core import checks, plain
 from torchkreg.core.modules import evaluating, transaction
 from torchkreg.core.statistics import column_means
 from torchkreg.embeddings import cells
@@ -267,11 +266,10 @@ class Columns(Embedding):
 
     def get_extra_state(self) -> Tensor:
         parts = {"schema": [*map(asdict, self.schema)], "groups": [*map(asdict, self.groups)]}
-        text = json.dumps({**parts, "has_names": self.has_names, **self._numbers})
-        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()
+        return plain.encode({**parts, "has_names": self.has_names, **self._numbers})
 
     def set_extra_state(self, state: Tensor) -> None:
-        saved = json.loads(bytes(state.to(torch.uint8).tolist()))
+        saved = plain.decode(state)
         schema, groups = [Column(**c) for c in saved.pop("schema")], [Group(**g) for g in saved.pop("groups")]
         self._adopt(schema, groups=groups, **saved)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from torchkreg.core import plain
 from torchkreg.core.modules import tensors_of, transaction
 from torchkreg.layers.structure import require_same
 
@@ -48,19 +49,19 @@ class StoredModule(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         fitted = [name for name in self.FITTED if getattr(self, name) is not None]
-        return _encode(
+        return plain.encode(
             {"model": self._kind(), "fitted": fitted} | {name: getattr(self, name) for name in self.SETTINGS}
         )
 
     def set_extra_state(self, state: Tensor) -> None:
-        settings = _decode(state)
+        settings = plain.decode(state)
         for name in self.SETTINGS:
             setattr(self, name, settings[name])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if structure := self._structure():
-            destination[prefix + "structure"] = _encode(structure)
+            destination[prefix + "structure"] = plain.encode(structure)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -109,13 +110,13 @@ class StoredModule(nn.Module):
             raise ValueError(
                 f"the state dict has format {version}, but this release reads up to {FORMAT_VERSION}"
             )
-        settings = _decode(saved["_extra_state"])
+        settings = plain.decode(saved["_extra_state"])
         if settings["model"] != self._kind():
             raise ValueError(
                 f"the state dict is of a {settings['model']}, but this model is a {self._kind()}"
             )
         if "structure" in saved:
-            require_same(_decode(saved["structure"]), json.loads(json.dumps(self._structure())))
+            require_same(plain.decode(saved["structure"]), json.loads(json.dumps(self._structure())))
         # Format 1 lists neither its structure nor its buffers, so it is taken as it comes.
         fitted = settings["fitted"] if version > 1 else [name for name in self.FITTED if name in saved]
         _require_keys(saved, fitted)
@@ -141,11 +142,3 @@ def _require_keys(saved: dict[str, Tensor], names: list[str]) -> None:
             f"the state dict lacks {', '.join(absent)}, without which the rest is another model. A sharded "
             "model is saved by whole_state_dict, and an embedding alone loads into model.embedding"
         )
-
-
-def _encode(values: dict[str, Any]) -> Tensor:
-    return torch.tensor(list(json.dumps(values).encode()), dtype=torch.uint8, device="cpu")
-
-
-def _decode(state: Tensor) -> dict[str, Any]:
-    return json.loads(bytes(state.to(torch.uint8).tolist()))

@@ -15,10 +15,8 @@ from torchkreg.embeddings.columns import Columns
 from torchkreg.embeddings.warp import Warp
 
 MIXED_WIDTH = 64  # The linear map's parameters grow as the square of the width, and would outnumber the rows.
-HEAD_UNIT, MIXING_UNIT = (
-    0.5,
-    0.27,
-)  # What a parameter of 1 does. Small units make these the less likely moves.
+# What a parameter of 1 does. Small units make these the less likely moves.
+HEAD_UNIT, MIXING_UNIT = 0.5, 0.27
 
 
 class Table(TableReader):

@@ -16,10 +16,10 @@ from torchkreg.estimators.embedded import Embedded, Logs
 from torchkreg.reduction import Support
 from torchkreg.solvers import KernelOperator, Limits, Problem, Solution, Solver, choose, episodes
 from torchkreg.solvers.base import all_parts, own_part
-from torchkreg.solvers.choice import sizes_for
 from torchkreg.solvers.exact import Exact
 from torchkreg.solvers.operator import kernel_sum
 from torchkreg.solvers.problem import LEAST_WEIGHT, with_gradient
+from torchkreg.solvers.sizes import sizes_for
 
 
 @dataclass

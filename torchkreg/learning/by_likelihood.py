@@ -17,7 +17,6 @@ from torchkreg.layers.hyperparameters import Choice
 from torchkreg.layers.ridge import KernelRidge
 from torchkreg.learning.parameters import REACH, Coordinates
 from torchkreg.tuning.bandwidths import spacing, spread
-from torchkreg.tuning.descent import descend
 from torchkreg.tuning.most_likely import PENALTIES, START_PENALTY, most_likely
 from torchkreg.tuning.patches import patches
 
@@ -59,21 +58,14 @@ def maximise_likelihood(
         widths, bounds = _prior(model, coordinates, logs, embedded.weights.sum().item())
         here = np.zeros_like(widths)
 
-        def move_to(point: NDArray) -> None:
-            nonlocal here
-            coordinates.move(torch.from_numpy(point - here))
-            here = point.copy()
-
         def climb(rows: Tensor, most: int) -> None:
-            likelihood, (distinct, places) = (
-                model.likelihood(embedded, rows),
-                rows.unique(return_inverse=True),
-            )
+            nonlocal here
+            likelihood = model.likelihood(embedded, rows)
+            distinct, places = rows.unique(return_inverse=True)
             inputs = data.inputs[distinct]
 
             def objective(point: NDArray) -> tuple[float, NDArray]:
                 bar.update()
-                move_to(point)
                 points = model.embed(inputs, name="x").double() / logs["bandwidth"].exp()
                 loss = -likelihood(points[places], kernel, logs["penalty"].exp(), logs["shared"].exp())
                 slope = coordinates.gradient(loss).double().cpu().numpy()
@@ -82,7 +74,7 @@ def maximise_likelihood(
                 return loss.item() + pulls @ (moves - pulls / 2), slope + pulls / widths
 
             if not likelihood.is_flat:
-                move_to(descend(objective, here, bounds, most, flat=SETTLED, gain=SETTLED)[0])
+                here = coordinates.descend(objective, here, bounds, most, flat=SETTLED, gain=SETTLED)
 
         if len(data) > WHOLE_ROWS and not is_dense:  # Neighbours mean little until columns are weighed.
             rows, first = shuffled(len(data), points.device)[:RANDOM_ROWS], min(RANDOM_STEPS, steps // 4)

@@ -1,4 +1,4 @@
-"""The public function: chooses the rows and the optimiser, and keeps the result only if it is better."""
+"""The public function: chooses the objective, the rows and the optimiser."""
 
 import math
 from contextlib import nullcontext
@@ -72,7 +72,7 @@ def learn_embedding(
     checks.size(batch_size, "batch_size", 2)
     checks.positive_number(learning_rate, "learning_rate")
     with torch.inference_mode(False), torch.enable_grad(), all_or_nothing(model):
-        given, before = model.given(), Snapshot(tensors_of(embedding))
+        given = model.given()
         # A given bandwidth far off the points' own scale would leave no gradient to follow. So where a last
         # linear map can be rescaled to match it in the end, it is tuned for a while.
         aim = given.pop("bandwidth", None) if is_resizable(embedding) else None
@@ -83,7 +83,7 @@ def learn_embedding(
             if not model.has_bandwidth:
                 model.retune()
             whole = Trainee(model, model.distinct(), given, model.logs())
-            start = None if aim is None else whole.tune()
+            start, before = None if aim is None else whole.tune(), Snapshot(tensors_of(embedding))
             if (choice := _learn(whole, embedding, steps, batch_size, learning_rate)) is None:
                 before.restore()
                 choice = start

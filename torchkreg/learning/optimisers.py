@@ -14,7 +14,7 @@ from torchkreg.core.progress import progress
 from torchkreg.core.sampling import seeded
 from torchkreg.learning.parameters import REACH, Coordinates
 from torchkreg.learning.trainee import Trainee
-from torchkreg.tuning.descent import FIRST_STEP, descend
+from torchkreg.tuning.descent import FIRST_STEP
 
 RESAMPLES = 256
 CHECK_EVERY = 5  # steps
@@ -24,23 +24,19 @@ GAIN = 2e-3  # The share of the held-out loss that counts as one.
 
 def quasi_newton(coordinates: Coordinates, loss: Callable[[], Tensor], rows: int, steps: int) -> None:
     """L-BFGS on a deterministic `loss`, which is a mean over `rows`. It ends at the best point it saw."""
-    here = np.zeros(sum(coordinates.sizes))
 
     def objective(point: NDArray) -> tuple[float, NDArray]:
-        nonlocal here
         bar.update()
-        coordinates.move(torch.from_numpy(point - here))
-        here, value = point.copy(), loss().log()  # The targets' units then have no say.
+        value = loss().log()  # The targets' units then have no say.
         if value == -math.inf:
             return -math.inf, np.zeros_like(point)
         return value.item(), coordinates.gradient(value).double().cpu().numpy()
 
     # Sampling noise moves the gradient by about 0.5 / sqrt(rows), so to go on would only fit the noise.
     with progress("learning the embedding") as bar:
-        best, _ = descend(
-            objective, here, [(-REACH, REACH)] * len(here), steps, flat=0.2 / math.sqrt(rows), gain=1e-5
-        )
-    coordinates.move(torch.from_numpy(best - here))
+        width = sum(coordinates.sizes)
+        bounds, flat = [(-REACH, REACH)] * width, 0.2 / math.sqrt(rows)
+        coordinates.descend(objective, np.zeros(width), bounds, steps, flat=flat, gain=1e-5)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import geoopt
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchkreg.core.modules import evaluating, trainable
@@ -13,6 +14,7 @@ from torchkreg.core.sampling import seeded
 from torchkreg.embeddings import LowRank, Scale, Table
 from torchkreg.embeddings.base import points_of
 from torchkreg.embeddings.warp import Warp
+from torchkreg.tuning.descent import Objective, descend
 
 UNEVEN = 3  # Columns whose deviations differ by more than this factor are taken to have different units.
 BANDWIDTH_UNIT = 0.3  # It rescales every column at once, so the loss curves most along it.
@@ -144,6 +146,30 @@ class Coordinates:
         if not gradient.isfinite().all():
             raise BrokenGradient("the embedding gave the loss a NaN or infinite gradient")
         return gradient
+
+    def descend(
+        self,
+        objective: Objective,
+        start: NDArray,
+        bounds: list[tuple[float, float]],
+        steps: int,
+        **ends: float,
+    ) -> NDArray:
+        """Move from `start`, where they stand, to the best point that `descent.descend` sees. Returns it.
+
+        The `objective` is called with the parameters at its point.
+        """
+        here = start
+
+        def moved(point: NDArray) -> tuple[float, NDArray]:
+            nonlocal here
+            self.move(torch.from_numpy(point - here))
+            here = point.copy()
+            return objective(point)
+
+        best, _ = descend(moved, start, bounds, steps, **ends)
+        self.move(torch.from_numpy(best - here))
+        return best
 
     @torch.no_grad()
     def move(self, step: Tensor) -> None:
